@@ -1,0 +1,7 @@
+"""The environment, read into podllm's settings; finding the model's files."""
+
+from podllm.config.environment import read_environment
+from podllm.config.findings import Findings
+from podllm.config.settings import Settings
+
+__all__ = ["Findings", "Settings", "read_environment"]

@@ -1,0 +1,7 @@
+"""The variables that a command sees."""
+
+import os
+
+
+def read_environment() -> dict[str, str]:
+    return dict(os.environ)

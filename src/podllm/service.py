@@ -1,0 +1,65 @@
+"""What a job loop needs from whatever answers its jobs."""
+
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, Protocol
+
+from podllm.errors import PodllmError, ServerError
+
+Job = dict[str, Any]
+"""`{"id": ..., "input": ...}`, as the queue gave it."""
+
+MAX_CHUNK_BYTES = 1_000_000
+"""RunPod's limit on one streamed upload."""
+
+
+class Delivery(Enum):
+    """How a job's chunks reach its caller."""
+
+    STREAM = auto()
+    """Each chunk is uploaded as it comes, and a failure is the last chunk."""
+    WHOLE = auto()
+    """The chunk is uploaded too when it fits, since existing clients read `/stream` for it."""
+    RESULT_ONLY = auto()
+    """Only the result is uploaded."""
+
+
+@dataclass
+class Reply:
+    """One job's answer, not yet begun.
+
+    Generation starts with the first read of `chunks` and runs ahead of the reader: what piles up
+    during an upload comes as the next chunk. Closing `chunks` stops the generation. It raises
+    nothing but `PodllmError`.
+    """
+
+    chunks: AsyncGenerator[Any, None]
+    delivery: Delivery
+    error_chunk: Callable[[PodllmError], Any]
+    """The last chunk of a failed stream, in that stream's own format."""
+    usage: dict[str, int] = field(default_factory=lambda: {"input": 0, "output": 0})
+    """Tokens so far."""
+
+
+Handler = Callable[[Job], Reply]
+"""Never raises: a bad job gives a reply whose chunks do."""
+
+
+class Service(Protocol):
+    """A handler and the engine behind it."""
+
+    async def start(self) -> None:
+        """Finish starting, on the event loop that will make every later call."""
+
+    def reply(self, job: Job) -> Reply:
+        """The `Handler`."""
+
+    async def wait_broken(self) -> ServerError:
+        """Return the cause once the engine is dead or frozen."""
+
+    def metrics(self) -> str:
+        """The engine's Prometheus series, as text."""
+
+    async def stop(self) -> None:
+        """Undo `start`."""

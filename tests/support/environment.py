@@ -1,0 +1,16 @@
+"""The environment that tests and benchmarks run in."""
+
+import os
+
+# Without these the RunPod SDK and vLLM dial outside addresses.
+STAY_LOCAL = {
+    "RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true",
+    "RUNPOD_SKIP_GPU_CHECK": "true",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+
+
+def child_environment(**variables: object) -> dict[str, str]:
+    given = {name: str(value) for name, value in variables.items()}
+    return {**os.environ, **STAY_LOCAL, "PYTHONUNBUFFERED": "1", **given}
