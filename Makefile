@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: help setup run test lint bench soak smoke check-vllm check-package pins
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+setup: ## Install into .venv: official vLLM with an NVIDIA GPU, the CPU build without
+	$(PYTHON) -m builder.setup_venv
+	@touch $(INSTALLED)
+
+$(INSTALLED): pyproject.toml $(wildcard builder/requirements-*.txt)
+	@$(MAKE) --no-print-directory setup
+
+run: $(INSTALLED) ## Start a local endpoint, stream one answer, and keep serving
+	$(BIN)/python examples/quickstart.py
+
+lint: $(INSTALLED) ## Check style, types and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint ## Lint, then run every test (ARGS go to pytest)
+	$(BIN)/pytest $(ARGS)
+
+bench: $(INSTALLED) ## Measure speed against the usual design (ARGS=--help lists the choices)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(INSTALLED) ## Run a worker through injected faults and account for every job
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+smoke: $(INSTALLED) ## Check a deployed endpoint: ENDPOINT=id or URL
+	$(if $(ENDPOINT),,$(error Name the endpoint: make smoke ENDPOINT=id or URL))
+	$(BIN)/python -m podllm.client.smoke "$(ENDPOINT)"
+
+check-vllm: $(INSTALLED) ## Check engine/ against an official vLLM wheel: VERSION=x.y.z, else the newest
+	$(BIN)/python -m builder.check_vllm $(VERSION)
+
+check-package: $(INSTALLED) ## Install the package outside the checkout, in each way, and run it
+	$(BIN)/python -m builder.check_package
+
+pins: ## Bring builder/requirements-*.txt in line with pyproject.toml (ARGS=--upgrade for the newest)
+	$(PYTHON) -m builder.pin_requirements $(ARGS)

@@ -1,0 +1,1 @@
+"""Measures podllm: `make bench` for speed, `make soak` for reliability."""

@@ -1,0 +1,1 @@
+"""Sets up a checkout, builds the image and checks a release."""

@@ -1,0 +1,56 @@
+"""Gets uv with nothing but Python's standard library, and runs it."""
+
+import importlib.util
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+UV_VERSION = "0.13.15"
+PIP_ZIPAPP = "https://bootstrap.pypa.io/pip/pip.pyz"
+
+
+def pins_file(engine: str) -> Path:
+    return ROOT / "builder" / f"requirements-{engine}.txt"
+
+
+def run(*command: object, cwd: Path = ROOT) -> None:
+    """Run a command, and end this program if it fails."""
+    words = [str(word) for word in command]
+    code = subprocess.run(words, cwd=cwd, check=False).returncode
+    if code:
+        sys.exit(f"This command failed with exit code {code}: {shlex.join(words)}")
+
+
+def get_uv(tools: Path = ROOT / ".tools") -> Path:
+    folder = tools / f"uv-{UV_VERSION}"
+    uv = folder / "bin" / "uv"
+    if not uv.exists():
+        with tempfile.TemporaryDirectory() as scratch:
+            pip = get_pip(Path(scratch))
+            run(*pip, "install", "--quiet", "--upgrade", "--target", folder, f"uv=={UV_VERSION}")
+    return uv
+
+
+def get_pip(scratch: Path) -> list[str]:
+    """Return a command that runs pip. Debian's and Ubuntu's Python come without any."""
+    if importlib.util.find_spec("pip"):
+        return [sys.executable, "-m", "pip"]
+    if importlib.util.find_spec("ensurepip"):
+        run(sys.executable, "-m", "venv", scratch / "pip")
+        return [str(scratch / "pip/bin/python"), "-m", "pip"]
+    address = os.environ.get("PIP_ZIPAPP", PIP_ZIPAPP)
+    zipapp = scratch / "pip.pyz"
+    try:
+        with urllib.request.urlopen(address, timeout=60) as download:
+            zipapp.write_bytes(download.read())
+    except OSError as error:
+        sys.exit(
+            f"This Python has no pip, and {address} could not be fetched ({error}). Install pip "
+            "(on Debian or Ubuntu: apt install python3-pip), or name a copy in PIP_ZIPAPP."
+        )
+    return [sys.executable, str(zipapp)]
