@@ -1,0 +1,1 @@
+"""What a job means: its input, its chunks and its errors."""
