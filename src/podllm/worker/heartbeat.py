@@ -1,0 +1,89 @@
+"""Tells the platform which jobs this worker holds.
+
+The pings come from a process, because a thread would fall silent while a long call holds the
+interpreter's lock. That process runs this file as a script, so it imports nothing of podllm.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import zlib
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+
+
+@dataclass(frozen=True)
+class Ping:
+    url: str
+    api_key: str = field(repr=False)
+    seconds: float
+    sdk_version: str
+
+
+class Heartbeat:
+    """The ids lie in a nameless file, so that naming them neither blocks nor wakes anything."""
+
+    def __init__(self, ping: Ping) -> None:
+        self._file = _nameless_file()
+        self.name_jobs([])
+        orders, self._lifeline = os.pipe()
+        os.write(self._lifeline, json.dumps(asdict(ping)).encode() + b"\n")
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", __file__, str(self._file)],
+            stdin=orders,
+            pass_fds=[self._file],
+            start_new_session=True,  # A signal to the worker's group must not end it early.
+        )
+        os.close(orders)
+
+    def name_jobs(self, job_ids: Iterable[str]) -> None:
+        ids = ",".join(job_ids).encode()
+        os.pwrite(self._file, b"%08x%b\n" % (zlib.crc32(ids), ids), 0)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        os.close(self._lifeline)
+        os.close(self._file)
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):  # Works on a full disk too.
+        return os.memfd_create("podllm-jobs")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _read_job_ids(file: int) -> str:
+    """The checksum shows when a read met a write halfway."""
+    while True:
+        line = os.pread(file, os.fstat(file).st_size, 0).partition(b"\n")[0]
+        if line[:8] == b"%08x" % zlib.crc32(line[8:]):
+            return line[8:].decode()
+
+
+def _beat(ping: Ping, file: int) -> None:
+    import requests  # As the SDK's heartbeat does; the worker itself has no need of it.
+
+    session = requests.Session()
+    session.headers["Authorization"] = ping.api_key
+    while True:
+        began = time.monotonic()
+        query = {"job_id": _read_job_ids(file) or None, "runpod_version": ping.sdk_version}
+        pause = ping.seconds
+        try:
+            session.get(ping.url, params=query, timeout=max(ping.seconds, 1)).raise_for_status()
+        except requests.RequestException as error:
+            print(f"A heartbeat failed ({type(error).__name__}).", file=sys.stderr, flush=True)
+            pause /= 4
+        time.sleep(max(0, began + pause - time.monotonic()))
+
+
+if __name__ == "__main__":
+    arguments = Ping(**json.loads(sys.stdin.readline())), int(sys.argv[1])
+    threading.Thread(target=_beat, args=arguments, daemon=True).start()
+    sys.stdin.read()  # Returns when the worker has ended, however it did.

@@ -1,0 +1,106 @@
+"""The jobs that a worker holds, from taken to delivered."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+
+from podllm.errors import PodllmError
+from podllm.service import Handler, Job
+from podllm.worker.backoff import Backoff, CallFailed
+from podllm.worker.heartbeat import Heartbeat
+from podllm.worker.job_run import JobRun
+from podllm.worker.protocol import EMPTY_POLL_SECONDS, Connection
+
+log = logging.getLogger(__name__)
+
+_REMEMBERED = 1024
+_EARLY_STOP_SECONDS = 10
+
+
+class HeldJobs:
+    def __init__(
+        self,
+        handler: Handler,
+        connection: Connection,
+        heartbeat: Heartbeat | None,
+        max_result_bytes: int,
+    ) -> None:
+        self.on_release: Callable[[], None] = lambda: None
+        self._handler = handler
+        self._connection = connection
+        self._heartbeat = heartbeat
+        self._max_result_bytes = max_result_bytes
+        self._runs: dict[str, JobRun] = {}
+        self._lately_released: deque[str] = deque(maxlen=_REMEMBERED)
+        self._early_stops: dict[str, float] = {}
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def start(self, job: Job) -> None:
+        job_id = job["id"]
+        if earlier := self._runs.get(job_id):
+            if earlier.answering:
+                log.warning("The queue gave job %s twice; it runs once.", job_id)
+                return
+            earlier.stop()  # The platform has seen its end, and this is a retry under the same id.
+        run = JobRun(job_id, self._handler(job), self._connection, self._max_result_bytes)
+        self._runs[job_id] = run
+        self._name_jobs()
+        run.task.add_done_callback(lambda _: self._release(run))
+        if self._early_stops.pop(job_id, 0) > time.monotonic():
+            run.stop()
+
+    def fail_all(self, error: PodllmError) -> None:
+        for run in self._runs.values():
+            run.fail(error)
+
+    async def wait_empty(self, seconds: float | None = None) -> None:
+        if self._runs:
+            await asyncio.wait([run.task for run in self._runs.values()], timeout=seconds)
+
+    async def abandon(self) -> None:
+        for run in self._runs.values():
+            run.task.cancel()
+        await self.wait_empty(1)
+
+    async def obey_stops(self) -> None:
+        """Stop the jobs that the platform cancels or times out. Runs until cancelled."""
+        if not self._connection.has_stop_channel:
+            log.warning("This queue's URL has no /job-take/, so cancelled jobs run to their end.")
+            return
+        backoff = Backoff()
+        while True:
+            began = time.monotonic()
+            try:
+                job_ids = await self._connection.jobs_to_stop()
+            except CallFailed as failure:
+                log.warning("Asking for cancelled jobs failed (%s).", failure)
+                await asyncio.sleep(backoff.after(failure))
+                continue
+            backoff.reset()
+            if not sum(self._stop(job_id) for job_id in job_ids):
+                await asyncio.sleep(began + EMPTY_POLL_SECONDS - time.monotonic())
+
+    def _stop(self, job_id: str) -> bool:
+        if run := self._runs.get(job_id):
+            run.stop()
+        elif job_id not in self._lately_released:
+            # A stop can overtake the poll that carries its job.
+            self._early_stops[job_id] = time.monotonic() + _EARLY_STOP_SECONDS
+            if len(self._early_stops) > _REMEMBERED:
+                del self._early_stops[next(iter(self._early_stops))]
+        return run is not None
+
+    def _release(self, run: JobRun) -> None:
+        if self._runs.get(run.id) is run:
+            del self._runs[run.id]
+            self._lately_released.append(run.id)
+            self._name_jobs()
+            self.on_release()
+
+    def _name_jobs(self) -> None:
+        if self._heartbeat:
+            self._heartbeat.name_jobs(self._runs)

@@ -1,0 +1,202 @@
+"""RunPod's worker protocol. It has no documentation, so these are the requests of its SDK."""
+
+import asyncio
+import json
+import logging
+import platform
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Self
+from urllib.parse import quote
+
+import aiohttp
+
+from podllm.errors import StartupError
+from podllm.service import Job
+from podllm.worker.backoff import Backoff, CallFailed
+from podllm.worker.heartbeat import Ping
+from podllm.worker.taken_jobs import read_jobs
+
+log = logging.getLogger(__name__)
+
+EMPTY_POLL_SECONDS = 0.25
+"""The least time between polls that bring nothing, in case the queue does not hold them open."""
+UPLOAD_PATIENCE = 300.0
+"""Seconds for which one upload is tried again."""
+FIRST_SILENCE = 10.0
+"""Seconds without a reply after which an upload is first sent again."""
+
+_POLL_TIMEOUT = aiohttp.ClientTimeout(total=90)
+_SLOWEST_BYTES_PER_SECOND = 250_000
+_WORTH_A_RETRY = frozenset({408, 425, 429, *range(500, 600)})
+_UPLOAD_HEADERS = {"charset": "utf-8", "Content-Type": "application/x-www-form-urlencoded"}
+
+
+class Undelivered(Exception):
+    """The queue refused an upload, or stayed out of reach for too long."""
+
+
+@dataclass(frozen=True)
+class RunPodQueue:
+    """Where a queue is. In the two upload URLs, `$ID` stands for a job's id."""
+
+    take_url: str
+    stream_url: str
+    result_url: str
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    ping: Ping | None = None
+    socket_path: str | None = None
+
+    @classmethod
+    def from_env(cls, environ: Mapping[str, str]) -> Self | None:
+        """None when the environment names no queue."""
+        if not environ.get("RUNPOD_WEBHOOK_GET_JOB"):
+            return None
+        worker_id = environ.get("RUNPOD_POD_ID") or str(uuid.uuid4())
+
+        def url(name: str, placeholder: str = "$RUNPOD_POD_ID") -> str:
+            if not environ.get(name, "").startswith(("http://", "https://")):
+                raise StartupError(f"To take jobs from a queue, {name} must be an http(s) URL.")
+            return environ[name].replace(placeholder, worker_id)
+
+        key, sdk_version = environ.get("RUNPOD_AI_API_KEY", ""), version("runpod")
+        ping = None
+        if key and environ.get("RUNPOD_POD_ID") and environ.get("RUNPOD_WEBHOOK_PING"):
+            ping = Ping(url("RUNPOD_WEBHOOK_PING"), key, _ping_seconds(environ), sdk_version)
+        return cls(
+            take_url=url("RUNPOD_WEBHOOK_GET_JOB", "$ID"),
+            stream_url=url("RUNPOD_WEBHOOK_POST_STREAM"),
+            result_url=url("RUNPOD_WEBHOOK_POST_OUTPUT"),
+            headers={
+                "Content-Type": "application/json",
+                "Authorization": key,
+                "User-Agent": _user_agent(sdk_version, environ.get("RUNPOD_UA_INTEGRATION")),
+                "Accept-Encoding": "gzip, deflate",
+            },
+            ping=ping,
+        )
+
+    @classmethod
+    def local(cls, socket_path: str) -> Self:
+        """The queue of podllm's own endpoint."""
+        return cls(
+            take_url="http://localhost/job-take/local",
+            stream_url="http://localhost/job-stream/local/$ID",
+            result_url="http://localhost/job-done/local/$ID",
+            socket_path=socket_path,
+        )
+
+
+class Connection:
+    """The calls of a worker, over connections that are kept open. Make it on the running loop."""
+
+    def __init__(self, queue: RunPodQueue) -> None:
+        self._queue = queue
+        connector = (
+            aiohttp.UnixConnector(queue.socket_path, limit=0)
+            if queue.socket_path
+            else aiohttp.TCPConnector(limit=0, keepalive_timeout=60)
+        )
+        self._session = aiohttp.ClientSession(connector=connector, headers=queue.headers)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def take(self, count: int, *, busy: bool) -> list[Job]:
+        """Long-poll for up to `count` jobs. Raises `CallFailed`."""
+        url = self._queue.take_url
+        if count > 1:
+            url = _with_query(url.replace("/job-take/", "/job-take-batch/"), f"batch_size={count}")
+        # Under FlashBoot the platform says "no job" with a 400.
+        body = await self._poll(_with_query(url, f"job_in_progress={busy:d}"), (204, 400))
+        return await read_jobs(body) if body else []
+
+    @property
+    def has_stop_channel(self) -> bool:
+        return "/job-take/" in self._queue.take_url
+
+    async def jobs_to_stop(self) -> list[str]:
+        """Long-poll for the ids of jobs that were cancelled or timed out. Raises `CallFailed`."""
+        body = await self._poll(self._queue.take_url.replace("/job-take/", "/job-stop/"), (204,))
+        try:
+            return [str(job_id) for job_id in json.loads(body or "{}").get("jobsToStop") or []]
+        except (ValueError, RecursionError, AttributeError, TypeError):
+            raise CallFailed("its answer is no list of jobs") from None
+
+    async def send_chunk(self, job_id: str, body: bytes) -> None:
+        """Raises `Undelivered`."""
+        await self._upload(self._queue.stream_url, "isStream=false", job_id, body)
+
+    async def send_result(self, job_id: str, body: bytes, *, has_stream: bool) -> None:
+        """Raises `Undelivered`."""
+        query = "isStream=true" if has_stream else "isStream=false"
+        await self._upload(self._queue.result_url, query, job_id, body)
+
+    async def _poll(self, url: str, empty_statuses: tuple[int, ...]) -> bytes:
+        try:
+            async with self._session.get(url, timeout=_POLL_TIMEOUT) as response:
+                body = await response.read()
+        except TimeoutError:
+            return b""
+        except (aiohttp.ClientError, OSError) as error:
+            raise CallFailed(type(error).__name__) from None
+        if response.status in empty_statuses:
+            return b""
+        if response.status >= 300:
+            raise CallFailed(f"HTTP {response.status}", response.headers.get("Retry-After"))
+        return body
+
+    async def _upload(self, template: str, query: str, job_id: str, body: bytes) -> None:
+        url = _with_query(template.replace("$ID", quote(job_id, safe="")), query)
+        began, backoff = time.monotonic(), Backoff()
+        silence = FIRST_SILENCE + len(body) / _SLOWEST_BYTES_PER_SECOND
+        while True:
+            try:
+                # A local socket loses nothing, so sending again could only repeat a chunk.
+                async with asyncio.timeout(None if self._queue.socket_path else silence):
+                    return await self._post(url, job_id, body)
+            except TimeoutError:
+                failure = CallFailed(f"no reply in {silence:.0f} s")
+                silence *= 2  # Or a queue that is merely slow would never be heard.
+            except CallFailed as error:
+                failure = error
+            if time.monotonic() - began > UPLOAD_PATIENCE:
+                raise Undelivered(f"{failure}, after trying for {UPLOAD_PATIENCE:g} s")
+            pause = backoff.after(failure)
+            log.warning("An upload for %s failed (%s); next try in %.1f s.", job_id, failure, pause)
+            await asyncio.sleep(pause)
+
+    async def _post(self, url: str, job_id: str, body: bytes) -> None:
+        headers = {**_UPLOAD_HEADERS, "X-Request-ID": job_id}
+        try:
+            async with self._session.post(url, data=body, headers=headers) as response:
+                await response.read()
+        except (aiohttp.ClientError, ConnectionError) as error:
+            raise CallFailed(type(error).__name__) from None
+        if response.status in _WORTH_A_RETRY:
+            raise CallFailed(f"HTTP {response.status}", response.headers.get("Retry-After"))
+        if response.status >= 300:
+            raise Undelivered(f"HTTP {response.status}")
+
+
+def _with_query(url: str, query: str) -> str:
+    return f"{url}{'&' if '?' in url else '?'}{query}"
+
+
+def _ping_seconds(environ: Mapping[str, str]) -> float:
+    given = environ.get("RUNPOD_PING_INTERVAL", "").strip() or "10000"
+    if not given.isdecimal() or int(given) == 0:
+        raise StartupError(f"RUNPOD_PING_INTERVAL must be milliseconds above 0, got {given!r}.")
+    return int(given) / 1000
+
+
+def _user_agent(sdk_version: str, integration: str | None) -> str:
+    """Importing the SDK for its own would add more than a second to every cold start."""
+    system = f"{platform.system()} {platform.release()}; {platform.machine()}"
+    agent = (
+        f"RunPod-Python-SDK/{sdk_version} ({system}) Language/Python {platform.python_version()}"
+    )
+    return f"{agent} Integration/{integration}" if integration else agent

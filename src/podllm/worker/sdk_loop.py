@@ -1,0 +1,146 @@
+"""`JOB_LOOP=sdk`: the same handler under `runpod.serverless.start`."""
+
+import asyncio
+import json
+import os
+import signal
+import threading
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import aclosing, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import uvloop
+
+from podllm.config import Settings
+from podllm.errors import PodllmError, ServerError
+from podllm.processes import die_with_parent
+from podllm.service import Delivery, Job, Service
+from podllm.worker.transcript import Transcript, presentable
+
+T = TypeVar("T")
+
+_UPLOADS_WHEN_BROKEN = 3.0
+_END = object()
+
+
+class _Leave(SystemExit):
+    """The one kind of exception that passes through the SDK's event loop."""
+
+
+def work_under_sdk(
+    service: Service, settings: Settings, *, on_ready: Callable[[], None] = lambda: None
+) -> None:
+    """Answer jobs until SIGTERM or SIGINT. Raises `ServerError` when the engine breaks."""
+    # `FitnessChecks` has run these. A second run would open CUDA here, beside the loaded model.
+    os.environ.update(RUNPOD_SKIP_AUTO_SYSTEM_CHECKS="true", RUNPOD_SKIP_GPU_CHECK="true")
+    import runpod
+
+    # At DEBUG, which is its default, the SDK logs every answer.
+    levels = {"WARNING": "WARN", "DEBUG": "DEBUG" if settings.enable_log_requests else "INFO"}
+    runpod.RunPodLogger().set_level(levels.get(settings.log_level, settings.log_level))
+
+    bridge = _Bridge(service, settings.max_result_bytes)
+    bridge.call(service.start()).result()
+    try:
+        broken = bridge.call(bridge.watch())
+        # The SDK forks its heartbeat, which would go on naming the jobs of a killed worker.
+        os.register_at_fork(after_in_child=partial(_prepare_heartbeat, os.getpid()))
+        signal.signal(signal.SIGUSR1, _leave)
+        on_ready()
+        with suppress(_Leave):
+            runpod.serverless.start(
+                {
+                    "handler": bridge.handler,
+                    "return_aggregate_stream": True,
+                    "concurrency_modifier": lambda _: settings.max_concurrency,
+                }
+            )
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        broken.cancel()
+        if bridge.cause:
+            raise bridge.cause
+    finally:
+        bridge.call(service.stop()).result()
+
+
+def _prepare_heartbeat(parent_pid: int) -> None:
+    die_with_parent(parent_pid)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _leave(*_: object) -> None:
+    raise _Leave
+
+
+class _Bridge:
+    """The SDK makes its own event loop and has no start-up hook, so the service has a thread."""
+
+    def __init__(self, service: Service, max_result_bytes: int) -> None:
+        self.cause: ServerError | None = None
+        self._service = service
+        self._max_result_bytes = max_result_bytes
+        self._interruptions: set[asyncio.Timeout] = set()
+        self._loop = uvloop.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="service", daemon=True).start()
+
+    def call(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    async def watch(self) -> None:
+        """Once the engine breaks, fail its jobs and leave the SDK's loop."""
+        self.cause = await self._service.wait_broken()
+        os.kill(os.getpid(), signal.SIGTERM)
+        for interruption in self._interruptions:
+            interruption.reschedule(0)
+        await asyncio.sleep(_UPLOADS_WHEN_BROKEN)
+        os.kill(os.getpid(), signal.SIGUSR1)  # The SDK would wait for its long polls.
+
+    async def handler(self, job: Job) -> AsyncGenerator[Any, None]:
+        """Runs on the SDK's loop. Each chunk is made when asked for, so that a backlog merges."""
+        asks: asyncio.Queue[Future[Any]] = asyncio.Queue()
+        answering = self.call(self._answer(job, asks))
+        # The SDK never closes this generator when it cancels a job during an upload.
+        task = asyncio.current_task()
+        assert task
+        task.add_done_callback(lambda _: answering.cancel())
+        while True:
+            ask: Future[Any] = Future()
+            ask.set_running_or_notify_cancel()
+            self._loop.call_soon_threadsafe(asks.put_nowait, ask)
+            if (chunk := await asyncio.wrap_future(ask)) is _END:
+                return
+            yield chunk
+
+    async def _answer(self, job: Job, asks: asyncio.Queue[Future[Any]]) -> None:
+        reply = self._service.reply(job)
+        transcript = Transcript(job["id"], reply, self._max_result_bytes)
+        outcome = "stopped"
+        error: PodllmError | None = None
+        ask: Future[Any] | None = None
+        try:
+            try:
+                async with asyncio.timeout(0 if self.cause else None) as interruption:
+                    self._interruptions.add(interruption)
+                    async with aclosing(reply.chunks):
+                        ask = await asks.get()
+                        async for chunk in reply.chunks:
+                            ask.set_result(json.loads(transcript.add(chunk)))
+                            ask = await asks.get()
+            except Exception as raised:
+                error = presentable(self.cause or raised)
+            finally:
+                self._interruptions.discard(interruption)
+            if not ask or ask.done():
+                ask = await asks.get()
+            # The SDK takes a chunk with an `error` key for the job's failure.
+            if error and reply.delivery is Delivery.STREAM:
+                last = reply.error_chunk(error)
+                if not isinstance(last, dict):
+                    ask.set_result(last)
+                    ask = await asks.get()
+            outcome = "failed" if error else "completed"
+            ask.set_result({"error": error.text()} if error else _END)
+        finally:
+            transcript.log(outcome, error)

@@ -1,0 +1,68 @@
+"""Reads a poll's answer, so that one malformed job does not cost the others in its batch."""
+
+import asyncio
+import json
+import logging
+import re
+from typing import Any
+
+from podllm.service import Job
+from podllm.worker.backoff import CallFailed
+
+log = logging.getLogger(__name__)
+
+_DEEPEST = 200
+"""Deeper than a handler accepts, so a job that was cut to this is still refused for its depth."""
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+
+
+async def read_jobs(body: bytes) -> list[Job]:
+    """Raises `CallFailed` when the answer has content but no job."""
+    try:
+        parsed = json.loads(body)
+    except (ValueError, RecursionError):
+        parsed = await asyncio.to_thread(_parse_leniently, body)
+    entries = parsed if isinstance(parsed, list) else [parsed]
+    jobs = [{**entry, "id": str(entry["id"])} for entry in entries if _has_id(entry)]
+    if entries and not jobs:
+        raise CallFailed("its answer holds no job")
+    if len(jobs) < len(entries):
+        log.warning("Skipped %d entries of a batch that have no job id.", len(entries) - len(jobs))
+    return jobs
+
+
+def _has_id(entry: Any) -> bool:
+    """An id must fit in a header, or no result could name it."""
+    job_id = entry.get("id") if isinstance(entry, dict) else None
+    return type(job_id) in (str, int) and job_id != "" and str(job_id).isprintable()
+
+
+def _parse_leniently(body: bytes) -> Any:
+    """Accept what the platform passes on and Python's parser refuses: bytes that are not UTF-8,
+    deep nesting, and integers of thousands of digits."""
+    text = _cut_deep_values(body.decode(errors="replace"))
+    try:
+        return json.loads(text, strict=False, parse_int=_integer)
+    except (ValueError, RecursionError):
+        raise CallFailed("its answer is not JSON") from None
+
+
+def _integer(digits: str) -> int | float:
+    try:
+        return int(digits)
+    except ValueError:
+        return float(digits)
+
+
+def _cut_deep_values(text: str) -> str:
+    kept, resume_at, depth = [], 0, 0
+    for token in _STRING_OR_BRACKET.finditer(text):
+        if token[0] in "[{":
+            depth += 1
+            if depth == _DEEPEST:
+                kept.append(text[resume_at : token.start()] + "null")
+        elif token[0] in "]}":
+            if depth == _DEEPEST:
+                resume_at = token.end()
+            depth -= 1
+    return "".join([*kept, text[resume_at:]])
