@@ -1,0 +1,10 @@
+"""RunPod's client API and a queue behind it, on this machine.
+
+Both run in a child process, so they answer while the main process loads the model. The ordinary
+worker takes the jobs over a private socket. This import loads only the parent's side.
+"""
+
+from podllm.endpoint.address import Address
+from podllm.endpoint.parent import Endpoint
+
+__all__ = ["Address", "Endpoint"]

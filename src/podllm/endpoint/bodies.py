@@ -1,0 +1,87 @@
+"""Reading a request's body, within its limit, as an object whose values stay JSON bytes."""
+
+import base64
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from msgspec import Raw
+
+from podllm.errors import InvalidRequest
+
+Fields = dict[str, Raw]
+
+_split_object = msgspec.json.Decoder(Fields).decode
+
+
+async def read_object(request: web.Request, limit: float) -> Fields:
+    """The body must be a JSON object, whatever its content type says."""
+    with _limited(request, limit) as limited:
+        body = await limited.read()
+    try:
+        return _split(body)
+    except RecursionError:
+        raise InvalidRequest("The body is nested too deep; a job may nest 100 deep.") from None
+    except ValueError as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
+
+
+async def read_form(request: web.Request, limit: float) -> Fields:
+    """A multipart form: files become base64, and repeated or `name[]` fields lists."""
+    with _limited(request, limit) as limited:
+        try:
+            form = await limited.post()
+        except (ValueError, LookupError, AssertionError) as error:
+            raise InvalidRequest(f"The multipart form cannot be read: {error}.") from None
+    parts: dict[str, list[Any]] = {}
+    for name, part in form.items():
+        parts.setdefault(name, []).append(_read_part(name, part))
+    return {
+        name.removesuffix("[]"): _raw(values if name.endswith("[]") or values[1:] else values[0])
+        for name, values in parts.items()
+    }
+
+
+def _split(body: bytes) -> Fields:
+    try:
+        return _split_object(body.decode())
+    except ValueError:
+        # Python's parser also takes NaN and half surrogate pairs. They are passed on, so that the
+        # handler can name the field at fault.
+        value = json.loads(body)
+    if not isinstance(value, dict):
+        raise InvalidRequest(f"The body must be a JSON object, got {json.dumps(value)[:60]}.")
+    return {name.encode(errors="replace").decode(): _raw(item) for name, item in value.items()}
+
+
+def _read_part(name: str, part: str | bytes | bytearray | web.FileField) -> str | bool:
+    if isinstance(part, web.FileField):
+        with part.file as file:
+            part = file.read()
+    if not isinstance(part, str):
+        return base64.b64encode(part).decode()
+    if name == "stream" and part.lower() in ("true", "false"):
+        return part.lower() == "true"
+    return part
+
+
+def _raw(value: Any) -> Raw:
+    return Raw(json.dumps(value, separators=(",", ":")))
+
+
+@contextmanager
+def _limited(request: web.Request, limit: float) -> Iterator[web.Request]:
+    too_large = InvalidRequest(f"The body is over this route's {limit / 1e6:g} MB limit.", code=413)
+    if (request.content_length or 0) > limit:
+        raise too_large
+    try:
+        yield request.clone(client_max_size=int(limit) if math.isfinite(limit) else 0)
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except (web.RequestPayloadError, HttpProcessingError) as error:
+        raise InvalidRequest(f"The body cannot be read: {error}") from None
