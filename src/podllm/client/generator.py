@@ -1,0 +1,130 @@
+"""A function from prompts to answers, on this machine or on an endpoint."""
+
+import contextlib
+import os
+import weakref
+from collections import abc
+from typing import Any, Literal, Self
+
+from podllm.client.arguments import Request, engine_options, field_for
+from podllm.client.background import Background
+from podllm.client.calls import Calls
+from podllm.client.connection import Connection, connect
+from podllm.client.local import LocalEngine
+from podllm.client.results import Sample, Stats
+from podllm.errors import InvalidRequest
+
+Prompt = str | abc.Sequence[int]
+Prompts = Prompt | abc.Iterable[Prompt]
+Conversation = abc.Sequence[abc.Mapping[str, Any]]
+Conversations = Conversation | abc.Iterable[Conversation]
+OnError = Literal["raise", "return"]
+
+
+class Generator:
+    """Loads `model` in a child process. Its options are podllm's settings, in lower case.
+
+    Any thread and any event loop may use one Generator, and their calls share the engine's batches.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        engine = LocalEngine(engine_options({"model": model, **options}))
+        self._attach(engine.connect(), engine.close)
+
+    @classmethod
+    def connect(cls, endpoint: str, api_key: str | None = None) -> Self:
+        """Use a deployed endpoint, by its id or URL. The key defaults to `RUNPOD_API_KEY`."""
+        generator = cls.__new__(cls)
+        generator._attach(connect(endpoint, api_key), lambda: None)
+        return generator
+
+    def _attach(self, connection: Connection, free: abc.Callable[[], None]) -> None:
+        self._calls = Calls(connection)
+        self._background = Background()
+        self._close = weakref.finalize(self, self._background.close, connection.close, free)
+
+    @property
+    def stats(self) -> Stats:
+        return self._calls.stats
+
+    def generate(
+        self, prompts: Prompts, *, on_error: OnError = "raise", **options: Any
+    ) -> list[list[Sample]]:
+        """Continue each prompt. The result is `samples[prompt][sample]`."""
+        request = Request.read("prompt", prompts, options)
+        return self._background.run(self._calls.answer(request, on_error))
+
+    def chat(
+        self, conversations: Conversations, *, on_error: OnError = "raise", **options: Any
+    ) -> list[list[Sample]]:
+        """Answer each conversation. The result is `samples[conversation][sample]`."""
+        request = Request.read("messages", conversations, options)
+        return self._background.run(self._calls.answer(request, on_error))
+
+    def stream(
+        self, prompt: Prompt | Conversation, **options: Any
+    ) -> abc.Generator[str, None, None]:
+        """Yield one answer's text as it is made. Closing or dropping this stops the generation."""
+        return self._relay(self._pieces(prompt, options))
+
+    async def async_generate(
+        self, prompts: Prompts, *, on_error: OnError = "raise", **options: Any
+    ) -> list[list[Sample]]:
+        request = Request.read("prompt", prompts, options)
+        return await self._background.run_async(self._calls.answer(request, on_error))
+
+    async def async_chat(
+        self, conversations: Conversations, *, on_error: OnError = "raise", **options: Any
+    ) -> list[list[Sample]]:
+        request = Request.read("messages", conversations, options)
+        return await self._background.run_async(self._calls.answer(request, on_error))
+
+    def async_stream(
+        self, prompt: Prompt | Conversation, **options: Any
+    ) -> abc.AsyncGenerator[str, None]:
+        return self._async_relay(self._pieces(prompt, options))
+
+    def close(self) -> None:
+        """Cancel what is running, and end a local engine's processes."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _pieces(self, prompt: Any, options: dict[str, Any]) -> abc.AsyncGenerator[str, None]:
+        field = field_for(prompt)
+        request = Request.read(field, prompt, options)
+        request.refuse_samples("stream")
+        if len(request.prompts) != 1:
+            message = f"stream takes one prompt or one conversation, got {len(request.prompts)}."
+            raise InvalidRequest(message, field)
+        return self._calls.stream(request)
+
+    def _relay(self, pieces: abc.AsyncGenerator[str, None]) -> abc.Generator[str, None, None]:
+        try:
+            while (piece := self._background.run(_next(pieces))) is not None:
+                yield piece
+        finally:
+            self._background.clean_up(_close(pieces))
+
+    async def _async_relay(
+        self, pieces: abc.AsyncGenerator[str, None]
+    ) -> abc.AsyncGenerator[str, None]:
+        try:
+            while (piece := await self._background.run_async(_next(pieces))) is not None:
+                yield piece
+        finally:
+            await self._background.clean_up_async(_close(pieces))
+
+
+async def _next(pieces: abc.AsyncGenerator[str, None]) -> str | None:
+    return await anext(pieces, None)
+
+
+async def _close(pieces: abc.AsyncGenerator[str, None]) -> None:
+    # After a second Ctrl-C it is still closing from the first.
+    with contextlib.suppress(RuntimeError):
+        await pieces.aclose()

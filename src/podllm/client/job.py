@@ -1,0 +1,135 @@
+"""One job on an endpoint, from its submission to its end."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator
+from typing import Any, Self
+
+from podllm.client.transport import Transport
+from podllm.errors import InvalidRequest, PodllmError, ServerError, StartupError, read_error
+
+logger = logging.getLogger(__name__)
+
+_TOO_LARGE, _TIMED_OUT = 413, 504
+_FINAL = ("COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT")
+_HOLD_MS = 20_000
+_CANCEL_PATIENCE = 15
+
+
+class JobFailed(Exception):
+    """This job failed, while the endpoint can still run others. Any other error means it cannot."""
+
+    def __init__(self, error: PodllmError) -> None:
+        self.error = error
+
+
+def worth_repeating(error: PodllmError | None) -> bool:
+    return isinstance(error, ServerError) and error.code not in (_TOO_LARGE, _TIMED_OUT)
+
+
+class Job:
+    """Submitted as it is made. Leaving its `async with` block cancels it, unless it has ended."""
+
+    def __init__(self, transport: Transport, body: bytes) -> None:
+        self._transport = transport
+        self._began = time.monotonic()
+        self._ended = False
+        self._unwanted = asyncio.Event()
+        self._submission = asyncio.create_task(self._submit(body))
+        self._cancellation: asyncio.Task[None] | None = None
+
+    async def id(self) -> str:
+        # Shielded, because a submission cut short would leave a job whose id nobody knows.
+        return await asyncio.shield(self._submission)
+
+    async def result(self) -> list[Any]:
+        """The output, however long the job waits for a worker."""
+        # podllm's own endpoint holds this call until the job ends; RunPod answers at once.
+        while True:
+            asked = time.monotonic()
+            answer = await self._ask("status", f"?wait={_HOLD_MS}")
+            if answer.get("status") in _FINAL:
+                self._ended = True
+                return _output(answer)
+            await self._pace(asked, longest=1.0)
+
+    async def chunks(self) -> AsyncGenerator[Any, None]:
+        """What the job streams, repeats and gaps included, until it has ended."""
+        while True:
+            asked = time.monotonic()
+            answer = await self._ask("stream")
+            self._ended = answer.get("status") in _FINAL
+            if items := answer.get("stream"):
+                self._began = time.monotonic()
+                for item in items:
+                    yield item.get("output")
+            elif self._ended:
+                return
+            else:
+                await self._pace(asked, longest=0.5)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.release()
+
+    async def release(self) -> None:
+        """Cancel the job unless it has ended."""
+        if not self._ended:
+            self._cancellation = self._cancellation or asyncio.create_task(self._cancel())
+            await asyncio.shield(self._cancellation)
+
+    async def _submit(self, body: bytes) -> str:
+        try:
+            answer = await self._transport.call("POST", "/run", body, self._unwanted)
+        except InvalidRequest as refusal:
+            if refusal.code in (400, _TOO_LARGE):
+                raise JobFailed(refusal) from None
+            raise
+        if "id" not in answer:
+            raise ServerError(f"The endpoint gave the job no id: {answer!r:.200}")
+        return str(answer["id"])
+
+    async def _ask(self, route: str, query: str = "") -> dict[str, Any]:
+        job_id = await self.id()
+        try:
+            return await self._transport.call("GET", f"/{route}/{job_id}{query}")
+        except InvalidRequest as refusal:
+            if refusal.code != 404:
+                raise
+            self._ended = True
+            raise JobFailed(ServerError(f"The endpoint no longer knows job {job_id}.")) from None
+
+    async def _pace(self, asked: float, longest: float) -> None:
+        """Polling adds a tenth at most to a job's time, and stays within RunPod's rate limits."""
+        interval = min(max((asked - self._began) / 10, 0.05), longest)
+        await asyncio.sleep(asked + interval - time.monotonic())
+
+    async def _cancel(self) -> None:
+        self._unwanted.set()
+        job_id = None
+        try:
+            async with asyncio.timeout(_CANCEL_PATIENCE):
+                job_id = await self._submission
+                await self._transport.call("POST", f"/cancel/{job_id}")
+        except (PodllmError, JobFailed, TimeoutError):
+            if job_id and not self._transport.target.why_gone():
+                logger.warning("Job %s could not be cancelled, and may still be running.", job_id)
+
+
+def _output(answer: dict[str, Any]) -> list[Any]:
+    status, output = answer["status"], answer.get("output")
+    if status == "CANCELLED":
+        raise ServerError(f"Job {answer.get('id')} was cancelled by someone else.")
+    if status == "COMPLETED":
+        if output is None:  # What RunPod makes of an oversized result.
+            message = "The job's result was lost, probably for its size. Ask for less at once."
+            raise JobFailed(ServerError(message, code=_TOO_LARGE))
+        return output if isinstance(output, list) else [output]
+    error = read_error(answer.get("error") or "The job failed without a reason.")
+    # RunPod also reports a timeout as a failure with these words.
+    if status == "TIMED_OUT" or error.message.startswith("executionTimeout"):
+        error = ServerError("The job outlasted the endpoint's time limit.", code=_TIMED_OUT)
+    raise error if isinstance(error, StartupError) else JobFailed(error)

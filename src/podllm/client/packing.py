@@ -1,0 +1,115 @@
+"""Packs rows, each one prompt with its options, into jobs that an endpoint can answer whole."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from podllm import strict_json
+from podllm.errors import InvalidRequest
+from podllm.jobs.casts import OBJECT
+from podllm.jobs.sampling import SAMPLING_NAMES, Sampling, read_sampling
+
+ROWS_PER_JOB = 64
+# Under half of RunPod's limits, which are 10 MB each way.
+_BYTES_PER_JOB = 4_000_000
+# Thirty such jobs on one GPU end within RunPod's default timeout of ten minutes.
+_TOKENS_PER_JOB = 32_768
+_USUAL_MAX_TOKENS = 1024
+# Of JSON, per token: its text twice and its id; its logprob; one of its alternatives.
+_TOKEN_BYTES, _LOGPROB_BYTES, _ALTERNATIVE_BYTES = 40, 24, 80
+
+_ANSWERED_WHOLE = {"stream": False, "return_token_ids": True, "use_openai_format": False}
+
+
+@dataclass
+class Pack:
+    """Rows that differ only in their prompts."""
+
+    options: dict[str, Any]
+    prompt_field: str
+    rows: list[tuple[int, Any]] = field(default_factory=list)
+    """Each row's position among all rows, and its prompt."""
+
+    def job_input(self) -> dict[str, Any]:
+        prompts = [prompt for _, prompt in self.rows]
+        return {**self.options, self.prompt_field: prompts if len(prompts) > 1 else prompts[0]}
+
+    def halves(self) -> list[Self]:
+        middle = len(self.rows) // 2
+        return [replace(self, rows=self.rows[:middle]), replace(self, rows=self.rows[middle:])]
+
+
+class _Filler:
+    """Fills one pack after another, by the worst case of what each row may bring back."""
+
+    def __init__(self, options: dict[str, Any], prompt_field: str, most_rows: int) -> None:
+        self.packs = [Pack(options, prompt_field)]
+        self._bytes = 0
+        sampling = sampling_of(options)
+        length = _USUAL_MAX_TOKENS if sampling.max_tokens is None else sampling.max_tokens
+        tokens = max(1, length) * sampling.width
+        self._most_rows = max(1, min(most_rows, _TOKENS_PER_JOB // tokens))
+        self._output_bytes = tokens * _TOKEN_BYTES
+        if sampling.logprobs is not None:
+            alternatives = sampling.logprobs + len(sampling.logprob_token_ids)
+            self._output_bytes += tokens * (_LOGPROB_BYTES + _ALTERNATIVE_BYTES * alternatives)
+        # A prompt is sent once. Scored, it comes back as an id and a logprob per few bytes.
+        self._prompt_weight = 1 if sampling.prompt_logprobs is None else 10
+
+    def add(self, position: int, prompt: Any) -> None:
+        size = self._output_bytes + self._prompt_weight * len(encode(prompt))
+        last = self.packs[-1]
+        if last.rows and (len(last.rows) == self._most_rows or self._bytes + size > _BYTES_PER_JOB):
+            self.packs.append(replace(last, rows=[]))
+            self._bytes = 0
+        self.packs[-1].rows.append((position, prompt))
+        self._bytes += size
+
+
+def pack_rows(
+    rows: Sequence[Mapping[str, Any]], most_rows: int
+) -> tuple[list[Pack], dict[int, InvalidRequest]]:
+    """Return the packs, earliest row first, and by position the rows that cannot be sent."""
+    fillers: dict[object, _Filler] = {}
+    refused = {}
+    for position, row in enumerate(rows):
+        try:
+            options = {**row, **_ANSWERED_WHOLE}
+            options.pop("metadata", None)
+            prompt_field = "prompt" if options.get("messages") is None else "messages"
+            prompt = _only_prompt(prompt_field, options.pop(prompt_field, None))
+            # Side by side, two bare numbers or messages would read as one prompt.
+            form = type(prompt) if isinstance(prompt, str | list) else position
+            kind = (prompt_field, form, repr(options))
+            if kind not in fillers:
+                fillers[kind] = _Filler(options, prompt_field, most_rows)
+            fillers[kind].add(position, prompt)
+        except InvalidRequest as error:
+            refused[position] = error
+    packs = [pack for filler in fillers.values() for pack in filler.packs if pack.rows]
+    return sorted(packs, key=lambda pack: pack.rows[0][0]), refused
+
+
+def encode(value: Any) -> bytes:
+    try:
+        return strict_json.dumps(value)
+    except (TypeError, RecursionError) as error:
+        raise InvalidRequest(f"The request cannot be sent as JSON: {error}.") from None
+
+
+def _only_prompt(prompt_field: str, value: Any) -> Any:
+    """Refuse a row that an endpoint would take for several. All else is the endpoint's to judge."""
+    if not (isinstance(value, list) and value and isinstance(value[0], str | list)):
+        return value
+    if len(value) > 1:
+        wanted = "one prompt" if prompt_field == "prompt" else "one conversation"
+        raise InvalidRequest(f"Expected {wanted}, got a list of {len(value)}.", prompt_field)
+    return _only_prompt(prompt_field, value[0])
+
+
+def sampling_of(job_input: Mapping[str, Any]) -> Sampling:
+    nested = job_input.get("sampling_params")
+    return read_sampling(
+        {} if nested is None else OBJECT.read("sampling_params", nested),
+        {name: value for name, value in job_input.items() if name in SAMPLING_NAMES},
+    )
