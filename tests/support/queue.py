@@ -30,6 +30,8 @@ class Request:
     body: bytes
     job_id: str | None
     at: float
+    port: int
+    """The worker's end of the connection."""
 
 
 @dataclass(frozen=True)
@@ -211,11 +213,14 @@ class Queue:
         await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=1024).start()
 
     async def _handle(self, call: web.Request) -> web.Response:
+        port = call.get_extra_info("peername", ("", 0))[1]
         body = await call.read()
         await self._travel()
         kind: Any = call.match_info["call"].removeprefix("job-").removesuffix("-batch")
         job_id, now = call.match_info.get("job"), time.monotonic()
-        request = Request(kind, call.method, call.path, call.query, call.headers, body, job_id, now)
+        request = Request(
+            kind, call.method, call.path, call.query, call.headers, body, job_id, now, port
+        )
         self.requests.append(request)
         injected = self._injected.get(kind)
         fault = injected.popleft() if injected else self.fault(request)

@@ -2,7 +2,7 @@
 
 from podllm.worker.fitness import FitnessChecks
 from podllm.worker.loop import answer_with_error, work
-from podllm.worker.protocol import RunPodQueue
+from podllm.worker.runpod_queue import RunPodQueue
 from podllm.worker.sdk_loop import work_under_sdk
 
 __all__ = ["FitnessChecks", "RunPodQueue", "answer_with_error", "work", "work_under_sdk"]

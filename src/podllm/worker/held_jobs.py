@@ -35,6 +35,7 @@ class HeldJobs:
         self._runs: dict[str, JobRun] = {}
         self._lately_released: deque[str] = deque(maxlen=_REMEMBERED)
         self._early_stops: dict[str, float] = {}
+        self._failure: PodllmError | None = None
 
     def __len__(self) -> int:
         return len(self._runs)
@@ -52,8 +53,12 @@ class HeldJobs:
         run.task.add_done_callback(lambda _: self._release(run))
         if self._early_stops.pop(job_id, 0) > time.monotonic():
             run.stop()
+        elif self._failure:
+            run.fail(self._failure)
 
     def fail_all(self, error: PodllmError) -> None:
+        """Fail the jobs that are being answered, and any that an open poll still brings."""
+        self._failure = error
         for run in self._runs.values():
             run.fail(error)
 

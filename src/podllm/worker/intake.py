@@ -3,10 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sized
 
-from podllm.service import Job
 from podllm.worker.backoff import Backoff, CallFailed
+from podllm.worker.held_jobs import HeldJobs
 from podllm.worker.protocol import EMPTY_POLL_SECONDS, Connection
 
 log = logging.getLogger(__name__)
@@ -24,17 +23,17 @@ class Intake:
     def __init__(
         self,
         connection: Connection,
+        jobs: HeldJobs,
         *,
         slots: int,
-        held: Sized,
-        accept: Callable[[Job], None],
         rest_after_job: float,
+        linger: float,
     ) -> None:
         self._connection = connection
+        self._jobs = jobs
         self._slots = slots
-        self._held = held
-        self._accept = accept
         self._rest_after_job = rest_after_job
+        self._linger = linger
         self._polls: set[asyncio.Task[None]] = set()
         self._reserved = 0
         self._backlog = False
@@ -42,19 +41,17 @@ class Intake:
         self._backoff = Backoff()
         self._not_before = 0.0
         self._changed = asyncio.Event()
+        jobs.on_release = self._changed.set
         self._opener = asyncio.create_task(self._open_polls())
-
-    def slot_freed(self) -> None:
-        self._changed.set()
 
     def close(self) -> None:
         """Open no more polls."""
         self._opener.cancel()
 
-    async def wait_closed(self, linger: float) -> None:
+    async def wait_closed(self) -> None:
         """The open polls may be carrying jobs, so they get `linger` seconds to return."""
         if self._polls:
-            await asyncio.wait(self._polls, timeout=linger)
+            await asyncio.wait(self._polls, timeout=self._linger)
         self.abandon()
 
     def abandon(self) -> None:
@@ -65,7 +62,7 @@ class Intake:
         while True:
             while (pause := self._not_before - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
-            free = self._slots - len(self._held) - self._reserved
+            free = self._slots - len(self._jobs) - self._reserved
             if self._is_worth_a_poll(free):
                 self._reserved += free
                 poll = asyncio.create_task(self._poll(free))
@@ -84,7 +81,7 @@ class Intake:
     async def _poll(self, count: int) -> None:
         began = time.monotonic()
         try:
-            jobs = await self._connection.take(count, busy=bool(self._held))
+            jobs = await self._connection.take(count, busy=bool(self._jobs))
         except CallFailed as failure:
             pause = self._backoff.after(failure)
             log.warning("Asking for jobs failed (%s); next try in %.1f s.", failure, pause)
@@ -98,7 +95,7 @@ class Intake:
             else:
                 self._rest_until(began + EMPTY_POLL_SECONDS)
             for job in jobs:
-                self._accept(job)
+                self._jobs.start(job)
         finally:
             self._reserved -= count
             self._changed.set()

@@ -68,12 +68,10 @@ class JobRun:
                         await self._connection.send_chunk(self.id, output_body(piece))
         except Undelivered as reason:
             self._error = ServerError(f"The queue did not take a chunk of the stream ({reason}).")
-        except Exception as error:
-            self._error = self._error or presentable(error)
-        except asyncio.CancelledError:
+        except (Exception, asyncio.CancelledError) as error:
             if self.task.cancelling():
-                raise
-            self._error = ServerError("The handler was cancelled before it had answered.")
+                raise asyncio.CancelledError from error
+            self._error = self._error or presentable(error)
 
     async def _deliver_result(self) -> None:
         if self._reply.delivery is Delivery.WHOLE:

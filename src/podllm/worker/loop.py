@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+from asyncio import Future
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
@@ -13,15 +14,17 @@ from podllm.service import MAX_CHUNK_BYTES, Handler, Service
 from podllm.worker.heartbeat import Heartbeat
 from podllm.worker.held_jobs import HeldJobs
 from podllm.worker.intake import Intake
-from podllm.worker.protocol import Connection, RunPodQueue
+from podllm.worker.protocol import Connection
+from podllm.worker.runpod_queue import RunPodQueue
 
 log = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 300.0
 """How long a worker that could not start tells its callers why."""
+POLL_LINGER = 5.0
+"""Seconds that an open poll gets at shutdown. Longer would only draw jobs to a leaving worker."""
 
-# Seconds that an open poll gets at shutdown. Longer would only draw jobs to a leaving worker.
-_POLL_LINGER, _LOCAL_POLL_LINGER = 5.0, 0.1
+_LOCAL_POLL_LINGER = 0.1
 # Seconds left for the last uploads.
 _UPLOADS_AT_SHUTDOWN, _UPLOADS_WHEN_BROKEN = 4.0, 10.0
 
@@ -35,17 +38,12 @@ async def work(queue: RunPodQueue, service: Service, settings: Settings) -> None
             try:
                 await _first_of(stop, broken)
                 if not broken.done():
-                    log.info("Shutting down with %d jobs running.", len(jobs))
-                    await _drain(queue, intake, jobs, settings.shutdown_grace, broken, hurry)
+                    await _shut_down(intake, jobs, settings.shutdown_grace, hurry, broken)
                 if broken.done():
                     intake.abandon()  # A job that came now could only fail.
                     jobs.fail_all(broken.result())
                     await jobs.wait_empty(_UPLOADS_WHEN_BROKEN)
                     raise broken.result()
-                jobs.fail_all(
-                    ServerError("The worker was shut down before the job ended. Retry.", code=503)
-                )
-                await jobs.wait_empty(_UPLOADS_AT_SHUTDOWN)
             finally:
                 broken.cancel()
 
@@ -56,7 +54,7 @@ async def answer_with_error(queue: RunPodQueue, error: StartupError, handler: Ha
     with _stop_signals() as (stop, hurry):
         async with _attached(queue, handler, 1, MAX_CHUNK_BYTES, rest=1) as (intake, jobs):
             await _first_of(stop, seconds=ANSWER_SECONDS)
-            await _drain(queue, intake, jobs, _POLL_LINGER + _UPLOADS_AT_SHUTDOWN, hurry)
+            await _shut_down(intake, jobs, POLL_LINGER, hurry)
 
 
 @asynccontextmanager
@@ -73,34 +71,39 @@ async def _attached(
         jobs = HeldJobs(handler, connection, heartbeat, max_result_bytes)
         undo.push_async_callback(jobs.abandon)
         undo.callback(asyncio.create_task(jobs.obey_stops()).cancel)
-        intake = Intake(connection, slots=slots, held=jobs, accept=jobs.start, rest_after_job=rest)
+        linger = _LOCAL_POLL_LINGER if queue.socket_path else POLL_LINGER
+        intake = Intake(connection, jobs, slots=slots, rest_after_job=rest, linger=linger)
         undo.callback(intake.abandon)
-        jobs.on_release = intake.slot_freed
         yield intake, jobs
 
 
-async def _drain(
-    queue: RunPodQueue, intake: Intake, jobs: HeldJobs, seconds: float, *cuts: asyncio.Future[Any]
+async def _shut_down(
+    intake: Intake, jobs: HeldJobs, grace: float, hurry: Future[None], *broken: Future[Any]
 ) -> None:
-    """Let the open polls and the jobs end, for `seconds` at most or until one of `cuts`."""
+    """Take no more jobs, and give those held `grace` seconds. Returns early once `broken`."""
 
-    async def finish() -> None:
-        await intake.wait_closed(_LOCAL_POLL_LINGER if queue.socket_path else _POLL_LINGER)
+    async def drain() -> None:
+        await intake.wait_closed()
         await jobs.wait_empty()
 
     intake.close()
-    finished = asyncio.create_task(finish())
-    await _first_of(finished, *cuts, seconds=seconds)
-    finished.cancel()
-    intake.abandon()
+    log.info("Shutting down with %d jobs running.", len(jobs))
+    drained = asyncio.create_task(drain())
+    await _first_of(drained, hurry, *broken, seconds=grace)
+    if not any(future.done() for future in broken):
+        if hurry.done():
+            intake.abandon()
+        jobs.fail_all(ServerError("The worker shut down before the job ended. Retry.", code=503))
+        await _first_of(drained, *broken, seconds=_UPLOADS_AT_SHUTDOWN)
+    drained.cancel()
 
 
-async def _first_of(*futures: asyncio.Future[Any], seconds: float | None = None) -> None:
+async def _first_of(*futures: Future[Any], seconds: float | None = None) -> None:
     await asyncio.wait(futures, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
 
 
 @contextmanager
-def _stop_signals() -> Iterator[tuple[asyncio.Future[None], asyncio.Future[None]]]:
+def _stop_signals() -> Iterator[tuple[Future[None], Future[None]]]:
     """Yield two futures: asked to stop, and asked again by Ctrl-C not to wait for jobs."""
     loop = asyncio.get_running_loop()
     stop, hurry = loop.create_future(), loop.create_future()

@@ -3,21 +3,14 @@
 import asyncio
 import json
 import logging
-import platform
 import time
-import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from importlib.metadata import version
-from typing import Self
 from urllib.parse import quote
 
 import aiohttp
 
-from podllm.errors import StartupError
 from podllm.service import Job
 from podllm.worker.backoff import Backoff, CallFailed
-from podllm.worker.heartbeat import Ping
+from podllm.worker.runpod_queue import RunPodQueue
 from podllm.worker.taken_jobs import read_jobs
 
 log = logging.getLogger(__name__)
@@ -31,63 +24,13 @@ FIRST_SILENCE = 10.0
 
 _POLL_TIMEOUT = aiohttp.ClientTimeout(total=90)
 _SLOWEST_BYTES_PER_SECOND = 250_000
+_NETWORK_ERRORS = (aiohttp.ClientError, OSError, ValueError)
 _WORTH_A_RETRY = frozenset({408, 425, 429, *range(500, 600)})
 _UPLOAD_HEADERS = {"charset": "utf-8", "Content-Type": "application/x-www-form-urlencoded"}
 
 
 class Undelivered(Exception):
     """The queue refused an upload, or stayed out of reach for too long."""
-
-
-@dataclass(frozen=True)
-class RunPodQueue:
-    """Where a queue is. In the two upload URLs, `$ID` stands for a job's id."""
-
-    take_url: str
-    stream_url: str
-    result_url: str
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    ping: Ping | None = None
-    socket_path: str | None = None
-
-    @classmethod
-    def from_env(cls, environ: Mapping[str, str]) -> Self | None:
-        """None when the environment names no queue."""
-        if not environ.get("RUNPOD_WEBHOOK_GET_JOB"):
-            return None
-        worker_id = environ.get("RUNPOD_POD_ID") or str(uuid.uuid4())
-
-        def url(name: str, placeholder: str = "$RUNPOD_POD_ID") -> str:
-            if not environ.get(name, "").startswith(("http://", "https://")):
-                raise StartupError(f"To take jobs from a queue, {name} must be an http(s) URL.")
-            return environ[name].replace(placeholder, worker_id)
-
-        key, sdk_version = environ.get("RUNPOD_AI_API_KEY", ""), version("runpod")
-        ping = None
-        if key and environ.get("RUNPOD_POD_ID") and environ.get("RUNPOD_WEBHOOK_PING"):
-            ping = Ping(url("RUNPOD_WEBHOOK_PING"), key, _ping_seconds(environ), sdk_version)
-        return cls(
-            take_url=url("RUNPOD_WEBHOOK_GET_JOB", "$ID"),
-            stream_url=url("RUNPOD_WEBHOOK_POST_STREAM"),
-            result_url=url("RUNPOD_WEBHOOK_POST_OUTPUT"),
-            headers={
-                "Content-Type": "application/json",
-                "Authorization": key,
-                "User-Agent": _user_agent(sdk_version, environ.get("RUNPOD_UA_INTEGRATION")),
-                "Accept-Encoding": "gzip, deflate",
-            },
-            ping=ping,
-        )
-
-    @classmethod
-    def local(cls, socket_path: str) -> Self:
-        """The queue of podllm's own endpoint."""
-        return cls(
-            take_url="http://localhost/job-take/local",
-            stream_url="http://localhost/job-stream/local/$ID",
-            result_url="http://localhost/job-done/local/$ID",
-            socket_path=socket_path,
-        )
 
 
 class Connection:
@@ -100,7 +43,9 @@ class Connection:
             if queue.socket_path
             else aiohttp.TCPConnector(limit=0, keepalive_timeout=60)
         )
-        self._session = aiohttp.ClientSession(connector=connector, headers=queue.headers)
+        self._session = aiohttp.ClientSession(
+            connector=connector, headers=queue.headers, timeout=aiohttp.ClientTimeout(total=None)
+        )
 
     async def close(self) -> None:
         await self._session.close()
@@ -141,7 +86,7 @@ class Connection:
                 body = await response.read()
         except TimeoutError:
             return b""
-        except (aiohttp.ClientError, OSError) as error:
+        except _NETWORK_ERRORS as error:
             raise CallFailed(type(error).__name__) from None
         if response.status in empty_statuses:
             return b""
@@ -174,7 +119,7 @@ class Connection:
         try:
             async with self._session.post(url, data=body, headers=headers) as response:
                 await response.read()
-        except (aiohttp.ClientError, ConnectionError) as error:
+        except _NETWORK_ERRORS as error:
             raise CallFailed(type(error).__name__) from None
         if response.status in _WORTH_A_RETRY:
             raise CallFailed(f"HTTP {response.status}", response.headers.get("Retry-After"))
@@ -184,19 +129,3 @@ class Connection:
 
 def _with_query(url: str, query: str) -> str:
     return f"{url}{'&' if '?' in url else '?'}{query}"
-
-
-def _ping_seconds(environ: Mapping[str, str]) -> float:
-    given = environ.get("RUNPOD_PING_INTERVAL", "").strip() or "10000"
-    if not given.isdecimal() or int(given) == 0:
-        raise StartupError(f"RUNPOD_PING_INTERVAL must be milliseconds above 0, got {given!r}.")
-    return int(given) / 1000
-
-
-def _user_agent(sdk_version: str, integration: str | None) -> str:
-    """Importing the SDK for its own would add more than a second to every cold start."""
-    system = f"{platform.system()} {platform.release()}; {platform.machine()}"
-    agent = (
-        f"RunPod-Python-SDK/{sdk_version} ({system}) Language/Python {platform.python_version()}"
-    )
-    return f"{agent} Integration/{integration}" if integration else agent

@@ -74,6 +74,12 @@ def _leave(*_: object) -> None:
     raise _Leave
 
 
+def _this_task() -> asyncio.Task[Any]:
+    task = asyncio.current_task()
+    assert task
+    return task
+
+
 class _Bridge:
     """The SDK makes its own event loop and has no start-up hook, so the service has a thread."""
 
@@ -102,9 +108,7 @@ class _Bridge:
         asks: asyncio.Queue[Future[Any]] = asyncio.Queue()
         answering = self.call(self._answer(job, asks))
         # The SDK never closes this generator when it cancels a job during an upload.
-        task = asyncio.current_task()
-        assert task
-        task.add_done_callback(lambda _: answering.cancel())
+        _this_task().add_done_callback(lambda _: answering.cancel())
         while True:
             ask: Future[Any] = Future()
             ask.set_running_or_notify_cancel()
@@ -128,7 +132,9 @@ class _Bridge:
                         async for chunk in reply.chunks:
                             ask.set_result(json.loads(transcript.add(chunk)))
                             ask = await asks.get()
-            except Exception as raised:
+            except (Exception, asyncio.CancelledError) as raised:
+                if _this_task().cancelling():
+                    raise
                 error = presentable(self.cause or raised)
             finally:
                 self._interruptions.discard(interruption)

@@ -1,0 +1,19 @@
+"""Inputs for the scripted worker."""
+
+HANG = {"do": "hang"}
+
+
+def do(name, value=None):
+    return {"do": name, "value": value}
+
+
+def streamed(*steps):
+    return {"delivery": "STREAM", "steps": list(steps)}
+
+
+def whole(*steps):
+    return {"delivery": "WHOLE", "steps": list(steps)}
+
+
+def result_only(*steps):
+    return {"delivery": "RESULT_ONLY", "steps": list(steps)}
