@@ -4,13 +4,13 @@ import asyncio
 import logging
 import time
 
-from podllm.worker.backoff import Backoff, CallFailed
+from podllm.backoff import Backoff, CallFailed
 from podllm.worker.held_jobs import HeldJobs
 from podllm.worker.protocol import EMPTY_POLL_SECONDS, Connection
 
 log = logging.getLogger(__name__)
 
-MOST_POLLS = 8
+MOST_POLLS = 16
 
 
 class Intake:

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import pytest
 
-from podllm.worker.backoff import Backoff, CallFailed
+from podllm.backoff import Backoff, CallFailed
 
 
 def test_pauses_grow_to_a_ceiling_and_differ():
