@@ -211,6 +211,7 @@ async def test_values_outside_strict_json_reach_the_handler_to_be_judged(rig):
         ("POST", "/retry/none", 404),
         ("GET", "/job-take/w", 404),
         ("GET", "/run", 405),
+        ("GET", "/v1/chat/completions", 405),
     ],
 )
 async def test_what_is_not_there_gets_an_error_object(rig, method, path, status):

@@ -108,15 +108,23 @@ async def test_a_stream_with_no_events_is_still_a_stream(rig):
 ERROR = InvalidRequest("There is no such model.", "model", 404)
 
 
-@pytest.mark.parametrize(
-    "chunks", [[], [sse(ERROR.body())], [sse(ERROR.body(), "error")], [[ERROR.body()]]]
-)
+@pytest.mark.parametrize("chunks", [[], [sse(ERROR.body())], [[ERROR.body()]]])
 async def test_an_error_before_the_first_event_has_its_own_status(rig, chunks):
     pending, job = await begin(rig, CHAT)
     await rig.worker.send(job, *chunks)
     await rig.worker.fail(job, ERROR)
     response = await pending
     assert (response.status, await response.json()) == (404, ERROR.body())
+
+
+@pytest.mark.parametrize("raw", [True, False])
+async def test_an_anthropic_error_has_anthropics_form(rig, raw):
+    event = {"type": "error", **ERROR.body()}
+    pending, job = await begin(rig, MESSAGES)
+    await rig.worker.send(job, sse(event, "error") if raw else [event])
+    await rig.worker.fail(job, ERROR)
+    response = await pending
+    assert (response.status, await response.json()) == (404, event)
 
 
 async def test_a_later_error_ends_the_stream_once(rig):

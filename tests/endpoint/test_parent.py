@@ -13,6 +13,7 @@ import pytest
 
 from podllm.config import Settings
 from podllm.endpoint import Address, Endpoint
+from podllm.endpoint.parent import media_hosts
 from podllm.errors import ServerError, StartupError
 
 ANY_PORT = Address(port=0)
@@ -23,10 +24,10 @@ def start(caplog):
     caplog.set_level(logging.INFO, "podllm")
 
     @contextmanager
-    def start(address=ANY_PORT, environ=None, **settings):
+    def start(address=ANY_PORT, **settings):
         """Yield the endpoint, a client of it, and its process."""
         before = set(psutil.Process().children())
-        with Endpoint(address, Settings(**settings), environ or {}) as endpoint:
+        with Endpoint(address, Settings(**settings), {}) as endpoint:
             (child,) = set(psutil.Process().children()) - before
             url = caplog.messages[0].removeprefix("Listening on ")
             transport = httpx.HTTPTransport(uds=address.socket_path)
@@ -98,6 +99,17 @@ def test_a_unix_socket_has_no_size_limit_and_keeps_no_result_once_read(start, tm
         assert http.get(f"/status/{job_id}").json()["status"] == "CANCELLED"
         assert http.get(f"/status/{job_id}").status_code == 404
     assert not path.exists()
+
+
+@pytest.mark.parametrize(
+    "environ",
+    [
+        {"ALLOWED_MEDIA_DOMAINS": "a.test, b.test"},
+        {"VLLM_EXTRA_ARGS": "--allowed-media-domains a.test b.test"},
+    ],
+)
+def test_webhook_hosts_are_the_allowed_media_domains(environ):
+    assert media_hosts(environ) == ["a.test", "b.test"]
 
 
 def test_a_port_in_use_is_named(start):

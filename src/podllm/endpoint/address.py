@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from podllm.config.values import clean, means_unset
 from podllm.errors import StartupError
 
 BACKLOG = 4096
@@ -30,7 +31,7 @@ class Address:
         """The address that RunPod's load balancer calls. RunPod itself checks the caller's key."""
         port = _read_port(environ, "PORT", default=80)
         health_port = _read_port(environ, "PORT_HEALTH", default=port)
-        health_path = environ.get("HEALTH_CHECK_PATH", "").strip() or cls.health_path
+        health_path = _read(environ, "HEALTH_CHECK_PATH") or cls.health_path
         if not re.fullmatch(r"[\w/.~-]+", health_path, re.ASCII):
             raise StartupError(f"HEALTH_CHECK_PATH must be a path like /ping, got {health_path!r}.")
         return cls(
@@ -42,8 +43,13 @@ class Address:
         )
 
 
+def _read(environ: Mapping[str, str], name: str) -> str:
+    text = clean(environ.get(name, ""))
+    return "" if means_unset(text) else text
+
+
 def _read_port(environ: Mapping[str, str], name: str, default: int) -> int:
-    text = environ.get(name, "").strip()
+    text = _read(environ, name)
     if not text:
         return default
     if not (text.isdecimal() and int(text) <= 65535):

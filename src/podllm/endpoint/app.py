@@ -8,6 +8,7 @@ from aiohttp.typedefs import Handler
 from podllm.endpoint.access import check_key, check_not_from_a_page
 from podllm.endpoint.client_api import ClientApi
 from podllm.endpoint.control import Plan, Reach
+from podllm.endpoint.docs import docs_routes
 from podllm.endpoint.metrics import Metrics
 from podllm.endpoint.openai_api import OpenAIApi
 from podllm.endpoint.queue import JobQueue
@@ -63,7 +64,7 @@ def public_app(
             web.get(plan.health_path, ping),
         ]
     }.values()
-    routes = [*own_routes, *OpenAIApi(queue).routes()]
+    routes = [*own_routes, *docs_routes(own_routes), *OpenAIApi(queue).routes()]
     prefixed = [web.route(r.method, _PREFIX + r.path, r.handler, **r.kwargs) for r in routes]
 
     app = web.Application(middlewares=[errors_as_json, check_access])

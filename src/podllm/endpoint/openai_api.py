@@ -7,13 +7,14 @@ import msgspec
 from aiohttp import web
 
 from podllm.endpoint.bodies import Fields, read_form, read_object
-from podllm.endpoint.event_stream import EventStream, error_body, opens_with_error
+from podllm.endpoint.event_stream import EventStream
 from podllm.endpoint.queue import JobQueue
 from podllm.endpoint.record import Record, Status
 from podllm.endpoint.responses import JSON, error_response
 from podllm.errors import PodllmError, ServerError, read_error
+from podllm.jobs import routes, sse
 
-# The handler knows which routes are offered. These patterns only say what may be one.
+# The handler refuses what is not offered. These patterns only say what may be an OpenAI route.
 _PATHS = (
     "/openai/{route:.+}",
     "/{route:v1/.+}",
@@ -41,6 +42,8 @@ class OpenAIApi:
 
     async def call(self, request: web.Request) -> web.StreamResponse:
         route = "/" + request.match_info["route"]
+        if (method := routes.OFFERED.get(route, request.method)) != request.method:
+            raise web.HTTPMethodNotAllowed(request.method, [method])
         limits = self._queue.limits
         job_input: dict[str, str | Fields] = {"openai_route": route}
         wants_stream = False
@@ -69,21 +72,22 @@ class OpenAIApi:
         await job.changed.wait_until(job.has_news)
         events = EventStream(route)
         first = events.encode(self._queue.store.take_chunks(job))
-        if not first or opens_with_error(first):
+        if not first or sse.is_error(first):
             await job.changed.wait_until(job.has_ended)
             if error := _failure(job):
-                return error_response(error, error_body(route, error))
+                label = {"type": "error"} if route == routes.MESSAGES else {}  # Anthropic's form.
+                return error_response(error, label | error.body())
             if not first and not wants_stream:
                 return _whole_body(job.output or b"null")
 
         response = web.StreamResponse(headers=_STREAM_HEADERS)
         with contextlib.suppress(ConnectionError):
             await response.prepare(request)
-            await response.write(first)
+            await response.write(first.encode())
             while job.chunks or not job.has_ended():
                 await job.changed.wait_until(job.has_news)
-                await response.write(events.encode(self._queue.store.take_chunks(job)))
-            await response.write_eof(events.ending(_failure(job)))
+                await response.write(events.encode(self._queue.store.take_chunks(job)).encode())
+            await response.write_eof(events.ending(_failure(job)).encode())
         return response
 
 

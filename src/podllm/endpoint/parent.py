@@ -14,7 +14,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
-from podllm.config import Settings
+from podllm.config import Findings, Settings, read_options
+from podllm.config.values import read_list
 from podllm.endpoint.address import Address, listen_on_path, listen_on_port, resolve
 from podllm.endpoint.control import Plan, Reach, Say, line
 from podllm.errors import PodllmError, ServerError, StartupError
@@ -52,7 +53,7 @@ class Endpoint:
                 reach=reach,
                 load_balancer=self._settings.load_balancer,
                 api_key=self._settings.podllm_api_key,
-                webhook_hosts=_media_hosts(self._environ),
+                webhook_hosts=media_hosts(self._environ),
                 log_level=self._settings.log_level,
             )
             self._start_child(plan)
@@ -157,9 +158,11 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="podllm-", dir=usual if fits else "/tmp")
 
 
-def _media_hosts(environ: Mapping[str, str]) -> list[str]:
-    names = environ.get("ALLOWED_MEDIA_DOMAINS", "").split(",")
-    return [host for name in names if (host := name.strip(" []\"'"))]
+def media_hosts(environ: Mapping[str, str]) -> list[str]:
+    try:
+        return read_list(read_options(environ, Findings()).text("allowed_media_domains") or "")
+    except ValueError:  # The engine's options report it, and the start fails.
+        return []
 
 
 def _url(listener: socket.socket) -> str:
