@@ -1,7 +1,57 @@
 """The variables that a command sees."""
 
+import io
 import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from dotenv.main import resolve_variables
+from dotenv.parser import parse_stream
+
+from podllm.config.text_file import read_text
+from podllm.config.values import clean, means_unset
+from podllm.errors import StartupError
+
+_NAME = re.compile(r"[A-Za-z_][\w.-]*")
+# Docker's --env-file takes NAME="{"a": 1}" as it stands, where a shell would want escapes.
+_INNER_QUOTES = re.compile(r"""(?:export\s+)?(\w+)\s*=\s*((["']).*\3)(?:\s+#.*)?""")
+_LIBRARY_PREFIXES = ("HF_", "HUGGING", "VLLM_")
 
 
 def read_environment() -> dict[str, str]:
-    return dict(os.environ)
+    """The working folder's `.env`, under the real environment."""
+    path = Path(".env")
+    if not path.is_file():
+        return dict(os.environ)
+    try:
+        text = read_text(path)
+    except OSError as error:
+        raise StartupError(f"{path.resolve()} cannot be read: {error.strerror}.") from None
+    saved = resolve_variables(_assignments(text), override=False)
+    return {**{name: value or "" for name, value in saved.items()}, **os.environ}
+
+
+def _assignments(text: str) -> Iterator[tuple[str, str]]:
+    for binding in parse_stream(io.StringIO(text)):
+        line = binding.original.string
+        if binding.error and (match := _INNER_QUOTES.fullmatch(line.strip())):
+            yield match[1], match[2][1:-1]
+        elif binding.error or (binding.key and not _NAME.fullmatch(binding.key)):
+            # The line itself may hold a secret, so only its number is shown.
+            number = binding.original.line + line[: -len(line.lstrip())].count("\n")
+            raise StartupError(f"Line {number} of .env must be NAME=value, with closed quotes.")
+        elif binding.key and binding.value is not None:
+            yield binding.key, binding.value
+
+
+def export(environ: Mapping[str, str], hf_token: str | None) -> None:
+    """Show `environ` to the libraries, which read the process's variables and forgive nothing."""
+    for name, value in environ.items():
+        os.environ.setdefault(name, value)
+    if hf_token:
+        os.environ["HF_TOKEN"] = hf_token
+    for name in [name for name in os.environ if name.startswith(_LIBRARY_PREFIXES)]:
+        os.environ[name] = clean(os.environ[name])
+        if means_unset(os.environ[name]):
+            del os.environ[name]

@@ -1,48 +1,165 @@
 """podllm's own settings."""
 
 from collections.abc import Mapping
-from typing import Literal, Self
+from pathlib import Path
+from typing import Any, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from podllm.config import baked
 from podllm.config.findings import Findings
+from podllm.config.names import main_name
+from podllm.config.options import read_options
+from podllm.config.values import read_boolean, read_list
+
+RUNPOD_VOLUME = "/runpod-volume"
+_OTHER_LEVELS = {"TRACE": "DEBUG", "WARN": "WARNING", "CRITICAL": "ERROR", "FATAL": "ERROR"}
 
 
 class Settings(BaseModel):
     """Each field is set by the environment variable of the same name in capitals."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    model_name: str | None = None
-    model_base_path: str | None = None
-    max_concurrency: int = Field(default=30, ge=1)
-    default_max_tokens: int = Field(default=1024, ge=1)
-    default_batch_size: int = Field(default=50, ge=1)
-    default_min_batch_size: int = Field(default=1, ge=1)
-    default_batch_size_growth_factor: float = Field(default=3, ge=1)
-    stream_flush_ms: float = Field(default=50, ge=0)
-    output_format: Literal["native", "openai"] = "native"
-    raw_openai_output: bool = True
-    use_full_metrics: bool = True
-    disable_log_stats: bool = True
-    use_minference: bool = False
-    allowed_routes: tuple[str, ...] | None = None
-    startup_timeout: float = Field(default=1200, gt=0)
-    on_startup_error: Literal["answer", "exit"] = "answer"
-    engine_stall_timeout: float = Field(default=300, gt=0)
-    shutdown_grace: float = Field(default=25, ge=0)
-    job_loop: Literal["podllm", "sdk"] = "podllm"
-    load_balancer: bool = False
-    podllm_api_key: str | None = Field(default=None, repr=False)
-    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
-    enable_log_requests: bool = False
-    max_sequences_per_job: int = Field(default=4096, ge=1)
-    max_input_bytes: int = Field(default=20_000_000, ge=1)
-    max_schema_bytes: int = Field(default=256_000, ge=1)
-    max_result_bytes: int = Field(default=10_000_000, ge=1)
+    model_name: str | None = Field(
+        default=None, description="Hub id or folder. Required, unless the image has one baked in."
+    )
+    model_base_path: str | None = Field(
+        default=None,
+        description="Where downloads and compile caches persist: `/runpod-volume` where it exists.",
+    )
+    baked_model_path: str = Field(
+        default=baked.DEFAULT_PATH, description="Where `podllm download --bake` puts a model."
+    )
+    max_concurrency: int = Field(
+        default=30, ge=1, description="Jobs held at once, from taken to delivered."
+    )
+    default_max_tokens: int = Field(
+        default=1024,
+        ge=1,
+        description="For native jobs that give no length; lowered to the room left in the context.",
+    )
+    default_batch_size: int = Field(
+        default=50, ge=1, description="Most tokens in a streamed chunk."
+    )
+    default_min_batch_size: int = Field(
+        default=1, ge=1, description="Tokens in the first streamed chunk."
+    )
+    default_batch_size_growth_factor: float = Field(
+        default=3, ge=1, description="How much larger each streamed chunk is than the last."
+    )
+    stream_flush_ms: float = Field(
+        default=50,
+        ge=0,
+        description="The longest a token waits for its chunk to fill; 0 turns the timer off.",
+    )
+    output_format: Literal["native", "openai"] = Field(
+        default="native", description="`openai` answers native jobs with OpenAI bodies."
+    )
+    raw_openai_output: bool = Field(
+        default=True, description="OpenAI streams are SSE text; false gives lists of parsed events."
+    )
+    use_full_metrics: bool = Field(
+        default=True, description="A native job's last chunk carries `metrics`."
+    )
+    disable_log_stats: bool = Field(
+        default=True, description="False turns on vLLM's periodic statistics."
+    )
+    use_minference: bool = Field(
+        default=False,
+        description="Asks for MInference's sparse attention; a warning says if it cannot apply.",
+    )
+    allowed_routes: tuple[str, ...] | None = Field(
+        default=None, description="Narrows the OpenAI routes to this list."
+    )
+    startup_timeout: float = Field(
+        default=1200,
+        gt=0,
+        description="Seconds after which a start is given up. A moving download does not count.",
+    )
+    on_startup_error: Literal["answer", "exit"] = Field(
+        default="answer",
+        description="After a failed start, `answer` jobs with the cause or `exit`.",
+    )
+    engine_stall_timeout: float = Field(
+        default=300,
+        gt=0,
+        description="Seconds with work and no progress, after which the engine counts as dead.",
+    )
+    shutdown_grace: float = Field(
+        default=25, ge=0, description="Seconds that running jobs get after SIGTERM."
+    )
+    job_loop: Literal["podllm", "sdk"] = Field(
+        default="podllm", description="`sdk` runs the same handler under the RunPod SDK's loop."
+    )
+    load_balancer: bool = Field(
+        default=False, description="Serve HTTP for a load-balancer endpoint instead of taking jobs."
+    )
+    podllm_api_key: str | None = Field(
+        default=None, repr=False, description="Key for podllm's own HTTP servers."
+    )
+    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = Field(
+        default="INFO", description="For podllm and vLLM both. No level prints secrets."
+    )
+    enable_log_requests: bool = Field(default=False, description="Log prompts and answers.")
+    max_sequences_per_job: int = Field(
+        default=4096, ge=1, description="Most prompts times samples in one job."
+    )
+    max_input_bytes: int = Field(default=20_000_000, ge=1, description="Largest input of a job.")
+    max_schema_bytes: int = Field(
+        default=256_000, ge=1, description="Largest schema or grammar for structured output."
+    )
+    max_result_bytes: int = Field(
+        default=10_000_000, ge=1, description="Largest result, and largest backlog of a stream."
+    )
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str], findings: Findings) -> Self:
         """A bad value goes to `findings` and keeps its default, so a worker can still report it."""
-        given = {name: environ.get(name.upper()) for name in cls.model_fields}
-        return cls.model_validate({name: value for name, value in given.items() if value})
+        options = read_options(environ, findings)
+        values: dict[str, Any] = {}
+        if Path(RUNPOD_VOLUME).is_dir():
+            values["model_base_path"] = RUNPOD_VOLUME
+        for name in cls.model_fields:
+            if given := options.get(main_name(name)):
+                try:
+                    values[name] = cls._read(name, given.text)
+                except ValueError as wanted:
+                    findings.error(given.refusal(wanted))
+        settings = cls(**values)
+        if settings.default_min_batch_size > settings.default_batch_size:
+            findings.error(
+                f"{options.source('default_min_batch_size')} ({settings.default_min_batch_size}) "
+                f"must be at most DEFAULT_BATCH_SIZE ({settings.default_batch_size})."
+            )
+        return settings
+
+    @classmethod
+    def _read(cls, name: str, text: str) -> Any:
+        kind = cls.model_fields[name].annotation
+        if kind is bool:
+            return read_boolean(text)
+        if name == "allowed_routes":
+            return read_list(text)
+        if get_origin(kind) is Literal:
+            word = _OTHER_LEVELS.get(text.upper(), text) if name == "log_level" else text
+            choices = {choice.lower(): choice for choice in get_args(kind)}
+            if word.lower() not in choices:
+                raise ValueError(f"one of {', '.join(get_args(kind))}")
+            return choices[word.lower()]
+        try:
+            return getattr(cls.model_validate({name: text}), name)
+        except ValidationError:
+            raise ValueError(describe_number(kind, cls.model_fields[name].metadata)) from None
+
+
+def describe_number(kind: object, constraints: list[Any]) -> str:
+    """Such as 'a number above 0 and at most 1', from a pydantic field's constraints."""
+    words = {"gt": "above", "ge": "no less than", "lt": "below", "le": "no more than"}
+    bounds = [
+        f"{word} {getattr(constraint, key)}"
+        for key, word in words.items()
+        for constraint in constraints
+        if hasattr(constraint, key)
+    ]
+    return f"{'a whole number' if kind is int else 'a number'} {' and '.join(bounds)}".strip()

@@ -1,0 +1,51 @@
+"""`podllm check`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated, Any
+
+import typer
+
+
+def check(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Check the settings and the model without loading weights. Exit 2 on any problem."""
+    from podllm.config import read_environment
+    from podllm.engine.preflight.report import make_report
+    from podllm.logs import configure_logging
+
+    environ = read_environment()
+    configure_logging("ERROR", environ)
+    with redirect_stdout(sys.stderr):
+        report = make_report(environ)
+    print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
+    if report["errors"]:
+        raise typer.Exit(2)
+
+
+def _lines(report: dict[str, Any]) -> list[str]:
+    from podllm.config import Settings
+    from podllm.config.models.download import gigabytes
+
+    defaults = Settings().model_dump()
+    changed = {name: value for name, value in report["settings"].items() if value != defaults[name]}
+    lines = []
+    for title, values in (
+        ("Settings", changed),
+        ("vLLM options", report["engine"]),
+        ("Chosen for this machine", report["automatic"]),
+    ):
+        if values:
+            lines += [title, *(f"  {name} = {json.dumps(values[name])}" for name in values)]
+    if sizes := report["estimate"]:
+        lines.append("Memory (an estimate; the engine needs a few GB more)")
+        if "weights_bytes" in sizes:
+            lines.append(f"  weights: {gigabytes(sizes['weights_bytes'])}")
+        if "kv_cache_bytes" in sizes:
+            context = f"one context of {sizes['context_tokens']:,} tokens"
+            lines.append(f"  KV cache for {context}: {gigabytes(sizes['kv_cache_bytes'])}")
+    lines += [f"Warning: {warning}" for warning in report["warnings"]]
+    lines += [f"Error: {error}" for error in report["errors"]]
+    return lines if report["errors"] else [*lines, "No problems found."]

@@ -1,0 +1,49 @@
+"""The record that `podllm download --bake` leaves in an image, beside the weights."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from podllm.config.given import Given, Origin
+from podllm.config.names import variables
+
+DEFAULT_PATH = "/opt/podllm/baked"
+"""Outside /runpod-volume, where a mounted volume would hide it."""
+
+RECORDED = (
+    "model",
+    "revision",
+    "tokenizer",
+    "tokenizer_revision",
+    "hf_config_path",
+    "lora_modules",
+    "speculative_config",
+    "spec_method",
+    "spec_model",
+    "spec_tokens",
+    "load_format",
+    "ignore_patterns",
+    "quantization",
+    "trust_remote_code",
+)
+_RECORD = "settings.json"
+
+
+def record(folder: Path, entries: Iterable[Given]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    texts = {given.name: given.text for given in entries}
+    (folder / _RECORD).write_text(json.dumps(texts, indent=2))
+
+
+def defaults(folder: str | None, model: str | None) -> list[Given]:
+    """The baked settings, unless another model is asked for: they would not fit it."""
+    try:
+        texts = json.loads(Path(folder or DEFAULT_PATH, _RECORD).read_text())
+    except (OSError, ValueError):
+        return []
+    if model and model.lower() != texts["model"].lower():
+        return []
+    return [
+        Given(name, text, f"the image's {variables(name)[0]}", Origin.CALLER)
+        for name, text in texts.items()
+    ]

@@ -1,0 +1,67 @@
+"""Values as people type them. Each reader's `ValueError` says what is wanted."""
+
+import json
+from typing import Any
+
+_QUOTES = {('"', '"'), ("'", "'"), ("\u201c", "\u201d"), ("\u2018", "\u2019")}
+_BOOLEANS = dict.fromkeys(("true", "1", "yes", "on"), True)
+_BOOLEANS |= dict.fromkeys(("false", "0", "no", "off"), False)
+
+
+def clean(text: str) -> str:
+    """Drop surrounding spaces and one pair of surrounding quotes."""
+    text = text.strip()
+    if len(text) > 1 and (text[0], text[-1]) in _QUOTES and not _is_quoted_list(text):
+        return text[1:-1].strip()
+    return text
+
+
+def _is_quoted_list(text: str) -> bool:
+    items = [item.strip() for item in text.split(",")]
+    return len(items) > 1 and all(item[:1] == item[-1:] == text[0] for item in items)
+
+
+def means_unset(text: str) -> bool:
+    return text.lower() in ("", "none", "null")
+
+
+def as_text(value: object) -> str:
+    """A Python or YAML value, as it would be typed into a variable."""
+    if isinstance(value, dict | list | tuple | bool):
+        return json.dumps(value, default=str)
+    return "" if value is None else str(value)
+
+
+def read_boolean(text: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise ValueError("true or false (or 1/0, yes/no, on/off)")
+    return _BOOLEANS[text.lower()]
+
+
+def read_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"valid JSON ({error.msg}, at character {error.pos + 1})") from None
+
+
+def read_object(text: str) -> dict[str, Any]:
+    value = read_json(text)
+    if not isinstance(value, dict):
+        raise ValueError('a JSON object, such as {"key": "value"}')
+    return value
+
+
+def read_list(text: str) -> list[str]:
+    """A JSON list, or items between commas."""
+    if text.startswith("["):
+        return [as_text(item) for item in read_json(text)]
+    return [clean(item) for item in text.split(",") if item.strip()]
+
+
+def read_scalar(text: str) -> Any:
+    """JSON where it is JSON, else the text itself."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

@@ -1,0 +1,132 @@
+"""Turns a setting's text into the value that vLLM's parser would give, more forgivingly."""
+
+import argparse
+import dataclasses
+import json
+import math
+import re
+from functools import cache
+from typing import Annotated, Any
+
+import vllm.config
+from pydantic import TypeAdapter, ValidationError
+
+from podllm.config.adapters import read_adapters
+from podllm.config.given import Given
+from podllm.config.settings import describe_number
+from podllm.config.values import read_boolean, read_list, read_object
+
+_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+_CONFIGS = ("ModelConfig", "CacheConfig", "ParallelConfig", "SchedulerConfig", "LoRAConfig")
+_PARSER_ERRORS = (argparse.ArgumentTypeError, TypeError, ValueError)
+
+
+def is_choice(action: argparse.Action, text: str) -> bool:
+    offered = action.choices or (action.metavar if isinstance(action.metavar, list) else ())
+    return text.lower() in offered
+
+
+def convert(action: argparse.Action, given: Given) -> Any:
+    """Raises `ValueError`, saying what is wanted."""
+    if action.nargs == 0:
+        return read_boolean(given.text)
+    if given.bare:
+        if action.nargs != "?":
+            raise ValueError("followed by a value")
+        return action.const
+    if action.dest == "lora_modules":
+        return [json.dumps(adapter) for adapter in read_adapters(given.text)]
+    if action.nargs not in (None, "?"):
+        return [_one(action, item) for item in read_list(given.text)]
+    return _one(action, given.text)
+
+
+def _one(action: argparse.Action, text: str) -> Any:
+    if action.choices:
+        return _choice(action, text)
+    kind = _kind(action)
+    if kind is dict:
+        return _json_object(action, text)
+    if kind in (int, float):
+        return _number(action, text, kind)
+    if kind is list:
+        text = ",".join(read_list(text))
+    elif isinstance(action.metavar, list) or action.dest == "quantization":
+        text = text.lower() if is_choice(action, text) or action.dest == "quantization" else text
+    try:
+        return _parse(action, text)
+    except _PARSER_ERRORS as error:
+        raise ValueError(f"a value that vLLM accepts ({error})") from None
+
+
+def _parse(action: argparse.Action, text: str) -> Any:
+    return action.type(text) if callable(action.type) else text
+
+
+def _kind(action: argparse.Action) -> type:
+    """vLLM wraps its types in closures, so they are told apart by what they make of a sample."""
+    for sample in ("{}", "1"):
+        try:
+            value = _parse(action, sample)
+        except _PARSER_ERRORS:
+            continue
+        return dict if dataclasses.is_dataclass(value) else type(value)
+    return dict
+
+
+def _choice(action: argparse.Action, text: str) -> Any:
+    choices = {str(choice): choice for choice in action.choices or () if choice is not None}
+    word = text.lower()
+    if action.dest.endswith("dtype"):
+        word = _DTYPES.get(word, word.removeprefix("torch."))
+    for name, choice in choices.items():
+        if word.replace("-", "_") == name.lower().replace("-", "_"):
+            return choice
+    raise ValueError(f"one of {', '.join(choices)}")
+
+
+def _json_object(action: argparse.Action, text: str) -> Any:
+    if isinstance(action.default, str) and not text.startswith("{"):
+        return _parse(action, text)  # It takes a word as well.
+    try:
+        value = _parse(action, text)
+    except _PARSER_ERRORS as error:
+        read_object(text)
+        raise ValueError(f"JSON that vLLM accepts ({reason(error.__cause__ or error)})") from None
+    return (
+        value if isinstance(value, dict) or dataclasses.is_dataclass(value) else read_object(text)
+    )
+
+
+def _number(action: argparse.Action, text: str, kind: type) -> Any:
+    bounds = _bounds().get(action.dest, [])
+    try:
+        value = _parse(action, re.sub(r"\.0*$", "", text) if kind is int else text)
+        if math.isfinite(value):
+            return TypeAdapter(Annotated[kind, None, *bounds]).validate_python(value)
+    except _PARSER_ERRORS:
+        pass
+    if action.dest == "max_model_len":
+        raise ValueError("a number of tokens, or auto")
+    raise ValueError(describe_number(kind, bounds))
+
+
+@cache
+def _bounds() -> dict[str, list[Any]]:
+    """The ranges that vLLM's configuration classes would refuse only later, one at a time."""
+    return {
+        name: [rule for rule in field.metadata if type(rule).__name__ in ("Gt", "Ge", "Lt", "Le")]
+        for config in reversed(_CONFIGS)
+        for name, field in getattr(vllm.config, config).__pydantic_fields__.items()
+    }
+
+
+def reason(error: BaseException) -> str:
+    """An exception's message, without pydantic's wrapping."""
+    if not isinstance(error, ValidationError):
+        return str(error).strip()
+    problems = [
+        (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, "))
+        for problem in error.errors()
+    ]
+    return "; ".join(f"{place}: {text}" if place else text for place, text in problems)

@@ -1,0 +1,70 @@
+"""Where podllm's defaults differ from vLLM's, and the local paths of what was named."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+from vllm import platforms
+
+from podllm.config import Findings, Settings
+from podllm.config.models.locate import Located
+from podllm.config.models.wanted import Role
+from podllm.engine.options.parser import Chosen
+
+AUTO_LENGTH = -1
+_CPU_CACHE_GIGABYTES = "2"
+
+
+def apply_defaults(chosen: Chosen, settings: Settings, findings: Findings) -> None:
+    args = chosen.args
+    args.disable_log_stats = settings.disable_log_stats
+    args.enable_log_requests = settings.enable_log_requests
+    chosen.default("max_model_len", AUTO_LENGTH)
+    chosen.default("served_model_name", [args.model])
+    if args.lora_modules:
+        chosen.override("enable_lora", True)
+    if platforms.current_platform.is_cpu():
+        chosen.default("enforce_eager", True)
+        if args.kv_cache_memory_bytes is None:
+            os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", _CPU_CACHE_GIGABYTES)
+
+    structured = args.structured_outputs_config
+    if structured.backend == "auto":
+        # Otherwise the first structured job picks the back end for all later ones.
+        structured.backend = "xgrammar"
+    elif structured.backend not in ("xgrammar", "guidance"):
+        findings.warn(
+            f"{chosen.source('structured_outputs_config')} picks {structured.backend}, which "
+            "refuses some jobs (json_object, grammars) that xgrammar and guidance answer."
+        )
+
+
+def use_local_paths(chosen: Chosen, found: Sequence[Located], settings: Settings) -> None:
+    """With folders in place of names, vLLM has no reason to call the hub."""
+    args = chosen.args
+    for located in (located for located in found if located.folder):
+        role, name, path = located.wanted.role, located.wanted.name, located.path
+        if role is Role.MODEL:
+            args.tokenizer = path if args.tokenizer == name else args.tokenizer
+            args.model = path
+            if _gains_from_prefetch(located, settings):
+                chosen.default("safetensors_load_strategy", "prefetch")
+        elif role is Role.TOKENIZER:
+            args.tokenizer = path
+        elif role is Role.CONFIG:
+            args.hf_config_path = path
+        elif role is Role.ADAPTER:
+            for adapter in args.lora_modules or ():
+                adapter.path = path if adapter.path == name else adapter.path
+        elif args.spec_model:
+            args.spec_model = path
+        elif args.speculative_config:
+            args.speculative_config["model"] = path
+
+
+def _gains_from_prefetch(model: Located, settings: Settings) -> bool:
+    """A network volume is slow at the scattered reads of a memory map, and quick at long ones."""
+    base = settings.model_base_path
+    on_volume = bool(base and Path(model.path).is_relative_to(Path(base).expanduser().absolute()))
+    return on_volume and sum(model.weights.values()) < psutil.virtual_memory().available

@@ -1,0 +1,97 @@
+"""Sets vLLM's options from what was given."""
+
+import argparse
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from podllm.config import Findings, Settings
+from podllm.config.given import Given
+from podllm.config.names import variables
+from podllm.config.options import Options, combine
+from podllm.engine.options.convert import convert, is_choice
+from podllm.engine.options.reserved import why_reserved
+
+try:
+    from vllm.entrypoints.launchers import cli_args
+except ImportError:
+    from vllm.entrypoints.common import cli_args
+
+
+class Parser(FlexibleArgumentParser):  # type: ignore[misc]
+    """vLLM's parser, asked about one option at a time so that every bad value is found."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        cli_args.make_arg_parser(self)
+        self.options: dict[str, argparse.Action] = {action.dest: action for action in self._actions}
+        self._names = {
+            flag[2:].replace("-", "_") if flag.startswith("--") else flag: action.dest
+            for action in self._actions
+            for flag in action.option_strings
+            if not flag.startswith("--no-")
+        }
+
+    def name_of(self, written: str) -> str:
+        return self._names.get(written, written)
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"what vLLM accepts ({message})")
+
+
+@dataclass
+class Chosen:
+    """vLLM's options, and who chose each."""
+
+    args: argparse.Namespace
+    given: dict[str, Given] = field(default_factory=dict)
+    automatic: set[str] = field(default_factory=set)
+
+    def source(self, name: str) -> str:
+        return self.given[name].source if name in self.given else variables(name)[0]
+
+    def default(self, name: str, value: Any) -> None:
+        if name not in self.given:
+            self.override(name, value)
+
+    def override(self, name: str, value: Any) -> None:
+        setattr(self.args, name, value)
+        if name not in self.given:
+            self.automatic.add(name)
+
+    def in_our_words(self, message: str) -> str:
+        """Rewrite a message of vLLM's to name variables instead of flags and fields."""
+
+        def rename(match: re.Match[str]) -> str:
+            name = match[0].removeprefix("--").replace("-", "_")
+            return self.source(name) if hasattr(self.args, name) else match[0]
+
+        return re.sub(r"--[a-z][a-z-]+|(?<![\w/.-])[a-z]+(?:_[a-z]+)+(?![\w/-])", rename, message)
+
+
+def parse_options(parser: Parser, options: Options, findings: Findings) -> Chosen:
+    entries: dict[str, list[Given]] = defaultdict(list)
+    for given in options.entries:
+        name = parser.name_of(given.name)
+        if name not in parser.options or why_reserved(name) or name in Settings.model_fields:
+            continue
+        if not given.unset or is_choice(parser.options[name], given.text):
+            entries[name].append(replace(given, name=name))
+
+    chosen = Chosen(parser.parse_args([]))
+    for name, layers in entries.items():
+        winner, action = combine(layers), parser.options[name]
+        assert winner
+        try:
+            value = convert(action, winner)
+            if action.nargs == 0:
+                setattr(chosen.args, name, value)
+            else:
+                action(parser, chosen.args, value, action.option_strings[0])
+            chosen.given[name] = winner
+        except ValueError as wanted:
+            findings.error(winner.refusal(wanted))
+    return chosen

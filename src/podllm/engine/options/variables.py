@@ -1,0 +1,42 @@
+"""The process's own `VLLM_*` variables, which vLLM reads strictly and partly at import."""
+
+import os
+
+from podllm.config import Findings
+from podllm.config.values import read_boolean
+
+PODLLMS_OWN = ("VLLM_CONFIG_FILE", "VLLM_EXTRA_ARGS", "VLLM_STARTUP_TIMEOUT")
+
+
+def drop_foreign_variables(findings: Findings) -> None:
+    if os.environ.pop("VLLM_API_KEY", None):
+        findings.warn("VLLM_API_KEY is ignored: podllm's own servers take PODLLM_API_KEY.")
+    # Kubernetes sets this to a URL wherever a service is called "vllm".
+    if not os.environ.get("VLLM_PORT", "0").isdecimal():
+        del os.environ["VLLM_PORT"]
+
+
+def check_variables(findings: Findings) -> None:
+    """Try each as vLLM will, which for many switches means that only 1 and 0 will do."""
+    from vllm import envs
+
+    for name in PODLLMS_OWN:
+        envs.environment_variables.setdefault(name, lambda: None)  # Or vLLM calls them unknown.
+    for name in sorted(os.environ.keys() & envs.environment_variables.keys()):
+        read, text = envs.environment_variables[name], os.environ[name]
+        try:
+            value = read()
+        except Exception as error:  # Each variable has a reader of its own.
+            value = error
+        if not isinstance(value, bool | Exception):
+            continue
+        try:
+            switch = read_boolean(text)
+            if value is not switch:
+                os.environ[name] = str(int(switch))
+                if read() != switch:
+                    os.environ[name] = str(switch).lower()
+        except ValueError:
+            if isinstance(value, Exception):
+                findings.error(f"{name} cannot be {text!r}: {value}")
+                del os.environ[name]

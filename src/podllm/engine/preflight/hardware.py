@@ -1,0 +1,84 @@
+"""How many GPUs to use, and whether the host suits that. Nothing here opens CUDA."""
+
+import os
+import shutil
+from typing import Any
+
+from vllm import platforms
+
+from podllm.config import Findings
+from podllm.config.models.download import gigabytes
+from podllm.engine.options.parser import Chosen
+
+SHARED_MEMORY = "/dev/shm"
+_ENOUGH_SHARED_MEMORY = 1 << 30
+_RUNPOD_START_LIMIT = 420
+_SLOW_BYTES_A_SECOND = 100e6
+_SECONDS_TO_LOAD = 120
+
+
+def visible_gpus() -> int:
+    platform = platforms.current_platform
+    return 0 if platform.is_cpu() else int(platform.device_count())
+
+
+def fit_gpus(chosen: Chosen, model: Any, gpus: int, findings: Findings, *, here: bool) -> None:
+    """`here` is false where the model will run on another machine, whose GPUs are unknown."""
+    args, source = chosen.args, chosen.source("tensor_parallel_size")
+    gpus = min(gpus, len(args.device_ids)) if args.device_ids else gpus
+    local_replicas = args.data_parallel_size_local or args.data_parallel_size
+    others = args.pipeline_parallel_size * args.prefill_context_parallel_size * local_replicas
+    heads = model.model_arch_config.total_num_attention_heads
+    possible = [size for size in range(1, (heads or gpus) + 1) if _splits(model, size)]
+    fitting = [size for size in possible if size * others <= gpus and _splits_evenly(model, size)]
+    chosen.default("tensor_parallel_size", max(fitting, default=1))
+
+    size, used = args.tensor_parallel_size, args.tensor_parallel_size * others
+    if not _splits(model, size):
+        findings.error(
+            f"{source} is {size}, which does not divide this model's {heads} attention heads and "
+            f"{model.get_total_num_kv_heads()} key-value heads. "
+            f"Use one of {', '.join(map(str, possible))}, or unset it."
+        )
+    elif 0 < gpus < used:
+        (findings.error if here else findings.warn)(
+            f"{source}={size} and the other parallel sizes need {used} GPUs, and this machine has "
+            f"{gpus}. Give each worker more GPUs, or lower it."
+        )
+    elif used < gpus:
+        findings.warn(
+            f"Only {used} of {gpus} GPUs will be used. Rent fewer, or set {source} (this model "
+            f"allows {', '.join(map(str, possible))}) or PIPELINE_PARALLEL_SIZE to use them all."
+        )
+    if used > 1 and os.path.isdir(SHARED_MEMORY):
+        room = shutil.disk_usage(SHARED_MEMORY).total
+        if room < _ENOUGH_SHARED_MEMORY:
+            findings.warn(
+                f"{SHARED_MEMORY} holds only {gigabytes(room)}, and {source}={size} makes "
+                "processes talk through it. If the start fails, run the container with --shm-size=8g."
+            )
+
+
+def _splits(model: Any, size: int) -> bool:
+    if model.model_arch_config.total_num_attention_heads % size:
+        return False
+    pairs = model.get_total_num_kv_heads() or 1
+    return pairs % size == 0 or size % pairs == 0
+
+
+def _splits_evenly(model: Any, size: int) -> bool:
+    """Most models also need this, so an automatic count keeps to it."""
+    width = getattr(model.hf_text_config, "intermediate_size", None)
+    return not isinstance(width, int) or width % size == 0
+
+
+def check_download_time(size: int, findings: Findings) -> None:
+    given = os.environ.get("RUNPOD_INIT_TIMEOUT", "").strip()
+    limit = int(given) if given.isdecimal() else _RUNPOD_START_LIMIT
+    needed = round(size / _SLOW_BYTES_A_SECOND) + _SECONDS_TO_LOAD
+    if size and needed > limit:
+        findings.warn(
+            f"Downloading {gigabytes(size)} may outlast RunPod's start-up limit of {limit} s. "
+            f"Set RUNPOD_INIT_TIMEOUT={needed}, or put the model in RunPod's model cache, "
+            "on a volume or in the image."
+        )

@@ -1,0 +1,69 @@
+"""The pre-flight on its own, for `podllm check`."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from podllm.config import Findings, Settings
+from podllm.config.values import read_scalar
+from podllm.engine.prepare import survey
+from podllm.errors import StartupError
+from podllm.logs import HIDDEN, redact
+from podllm.startup_clock import StartupClock
+
+if TYPE_CHECKING:
+    from podllm.engine.options.parser import Chosen
+
+_SECRETS = ("hf_token", "podllm_api_key")
+_NAMES_OF_FILES = ("model", "tokenizer", "hf_config_path", "spec_model")
+
+
+def make_report(environ: Mapping[str, str]) -> dict[str, Any]:
+    """Plain JSON values, with no secret among them."""
+    findings = Findings()
+    settings = Settings.from_env(environ, findings)
+    report: dict[str, Any] = {"settings": settings.model_dump(), "engine": {}}
+    report |= {"automatic": {}, "estimate": {}}
+    try:
+        review, found = survey(settings, environ, findings, StartupClock(), starting=False)
+        from podllm.engine.preflight.estimate import estimate
+
+        chosen = review.chosen
+        if review.check_files(found) and (model := review.check_model(found, starting=False)):
+            report["estimate"] = estimate(chosen, model, found)
+        shared = ("disable_log_stats", "enable_log_requests")
+        report["engine"] = {name: _shown(chosen, name) for name in sorted(chosen.given)}
+        report["engine"] |= {
+            n: getattr(settings, n) for n in shared if n in settings.model_fields_set
+        }
+        report["automatic"] = {name: _shown(chosen, name) for name in sorted(chosen.automatic)}
+        if "hf_overrides" in report["automatic"]:  # From ROPE_SCALING or ROPE_THETA.
+            report["engine"]["hf_overrides"] = report["automatic"].pop("hf_overrides")
+    except StartupError as error:
+        for message in error.message.splitlines():
+            findings.error(message)
+    report |= {"warnings": findings.warnings, "errors": findings.problems}
+    return dict(_without_secrets(json.loads(json.dumps(report, default=_plain))))
+
+
+def _shown(chosen: "Chosen", name: str) -> Any:
+    value, given = getattr(chosen.args, name), chosen.given.get(name)
+    if given and name in _NAMES_OF_FILES:
+        return given.text
+    return read_scalar(given.text) if given and dataclasses.is_dataclass(value) else value
+
+
+def _plain(value: Any) -> Any:
+    return vars(value) if dataclasses.is_dataclass(value) else str(value)
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {
+            key: HIDDEN if key in _SECRETS and item else _without_secrets(item)
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    return redact(value) if isinstance(value, str) else value

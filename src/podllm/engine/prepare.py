@@ -1,0 +1,110 @@
+"""From settings to vLLM's arguments, with the weights on disk."""
+
+import argparse
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from podllm.config import Findings, Settings, read_options
+from podllm.config.environment import export
+from podllm.config.models.download import Download, gigabytes
+from podllm.config.models.locate import Located, Places, keep_found, locate_all
+from podllm.config.models.wanted import list_wanted
+from podllm.engine import caches
+from podllm.engine.options.variables import check_variables, drop_foreign_variables
+from podllm.errors import HostError, StartupError
+from podllm.forked import Forked
+from podllm.logs import hide_secrets, redact
+from podllm.startup_clock import StartupClock
+
+if TYPE_CHECKING:
+    from podllm.engine.preflight.review import Review
+
+log = logging.getLogger(__name__)
+_LOG_PROGRESS_EVERY = 10
+
+
+def prepare(
+    settings: Settings, environ: Mapping[str, str], findings: Findings, clock: StartupClock
+) -> argparse.Namespace:
+    """Return the arguments for both the engine and its OpenAI app.
+
+    Raises `StartupError` or `HostError`, with all problems together.
+    """
+    with caches.restoring(settings, environ):
+        review, found = survey(settings, environ, findings, clock, starting=True)
+        with clock.phase("pre-flight"):
+            if review.check_files(found) and not findings.problems:
+                review.check_model(found, starting=True)
+        for warning in findings.warnings:
+            log.warning("%s", warning)
+        try:
+            findings.raise_errors()
+        except StartupError as error:
+            raise type(error)(redact(error.message)) from None
+        if any(located.pending for located in found):
+            with clock.phase("download"):
+                _download(found, clock)
+    return review.chosen.args
+
+
+def survey(
+    settings: Settings,
+    environ: Mapping[str, str],
+    findings: Findings,
+    clock: StartupClock,
+    *,
+    starting: bool,
+) -> tuple["Review", list[Located]]:
+    """Import vLLM and read the options, while a child looks for the model's files."""
+    options = read_options(environ, findings)
+    export(environ, options.text("hf_token"))
+    hide_secrets()
+    drop_foreign_variables(findings)
+    wanted = list_wanted(options, findings)
+    with Forked(lambda: locate_all(wanted, Places.of(settings, options))) as search:
+        with clock.phase("import"):
+            _import_vllm(findings, needs_device=starting)
+            from podllm.engine.preflight.review import Review
+
+            review = Review(settings, options, environ, findings)
+        with clock.phase("finding the model"):
+            return review, keep_found(search.result(), findings)
+
+
+def _import_vllm(findings: Findings, *, needs_device: bool) -> None:
+    if not find_spec("vllm"):
+        findings.error("vLLM is not installed. Install podllm with its `gpu` or `cpu` extra.")
+        findings.raise_errors()
+    check_variables(findings)
+    from vllm import platforms
+
+    platform = platforms.current_platform
+    if platform.is_unspecified() or (platform.is_cuda_alike() and not platform.device_count()):
+        if needs_device:
+            raise HostError(
+                "vLLM finds no usable GPU on this host. Check that the container was given one, "
+                "and CUDA_VISIBLE_DEVICES. To run without a GPU, install podllm's `cpu` extra."
+            )
+        # vLLM's parser cannot be built without a device.
+        platforms.current_platform = import_module("vllm.platforms.cpu").CpuPlatform()
+
+
+def _download(found: Sequence[Located], clock: StartupClock) -> None:
+    seen, moved, logged = 0, time.monotonic(), 0.0
+
+    def watch(done: int) -> None:
+        nonlocal seen, moved, logged
+        now = time.monotonic()
+        if done > seen:
+            clock.excuse(now - moved)
+            seen, moved = done, now
+        if now - logged > _LOG_PROGRESS_EVERY:
+            log.info("Downloading: %s of %s", gigabytes(done), gigabytes(download.total))
+            logged = now
+
+    with Download(found) as download:
+        download.wait(watch)
