@@ -1,0 +1,1 @@
+"""`podllm batch`: reading data sets, writing results, resuming, Ray."""

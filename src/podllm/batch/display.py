@@ -1,0 +1,72 @@
+"""Shows how far a batch is: a bar on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from podllm.batch.results import Result
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+class Display:
+    """Counts this run's work. Its clock starts with `start`, once an engine is ready."""
+
+    def __init__(self, total: int, done: int) -> None:
+        self.tokens = 0
+        self.seconds = 0.0
+        self._total = total
+        self._done = self._done_before = done
+        self._started = time.monotonic()
+        self._next_line = 0.0
+        self._on_terminal = sys.stderr.isatty()
+        self._bar = Progress(
+            BarColumn(bar_width=20),
+            TextColumn("{task.description}"),
+            console=Console(stderr=True),
+            transient=True,
+        )
+        self._task = self._bar.add_task(f"{done:,}/{total:,} rows", total=total, completed=done)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._on_terminal:
+            self._bar.stop()
+
+    def start(self) -> None:
+        self._started = time.monotonic()
+        if self._on_terminal:
+            self._bar.start()
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.seconds if self.seconds else 0
+
+    def advance(self, results: Sequence[Result]) -> None:
+        if not results:
+            return
+        self._done += len(results)
+        self.tokens += sum(result.output_tokens for result in results)
+        self.seconds = time.monotonic() - self._started
+        if self._on_terminal:
+            self._bar.update(self._task, completed=self._done, description=self._status())
+        elif self.seconds >= self._next_line:
+            self._next_line = self.seconds + _SECONDS_BETWEEN_LINES
+            say(self._status())
+
+    def _status(self) -> str:
+        seconds_a_row = self.seconds / (self._done - self._done_before)
+        left = timedelta(seconds=round(seconds_a_row * (self._total - self._done)))
+        speed = f"{self.tokens_per_second:,.0f} tokens/s"
+        return f"{self._done:,}/{self._total:,} rows, {speed}, {left} left"

@@ -1,0 +1,62 @@
+"""The command's sampling and job options, which hold wherever a row gives none of its own."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from podllm.jobs.casts import OBJECT
+from podllm.jobs.sampling import OTHER_NAMES
+from podllm.jobs.structured import SPELLINGS
+
+_SAME_SETTING = {
+    **OTHER_NAMES,
+    **dict.fromkeys(SPELLINGS, "structured_outputs"),
+    "max_output_tokens": "max_tokens",
+    "top_logprobs": "logprobs",
+}
+_CHAT = "/v1/chat/completions"
+_RESPONSES = "/v1/responses"
+_RESPONSES_NAMES = {"max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
+_GENERATING_ROUTES = (_CHAT, _RESPONSES, "/v1/completions", "/v1/messages")
+
+
+def not_overridden(defaults: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """The defaults that `names` do not set, under any spelling."""
+    taken = {_SAME_SETTING.get(name, name) for name in names}
+    if "temperature" in taken:
+        taken.add("do_sample")
+    return {
+        name: value
+        for name, value in defaults.items()
+        if _SAME_SETTING.get(name, name) not in taken
+    }
+
+
+@dataclass(frozen=True)
+class JobDefaults:
+    sampling: dict[str, Any] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Those of a job's `input` that are not about sampling."""
+
+    def native_job(self, row_fields: Mapping[str, Any]) -> dict[str, Any]:
+        job = {**self.fields, **_given(row_fields)}
+        own = _given(OBJECT.read("sampling_params", job.get("sampling_params") or {}))
+        return {**job, "sampling_params": not_overridden(self.sampling, [*job, *own]) | own}
+
+    def request_job(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        route = request["route"]
+        # A result is one whole body.
+        body = {k: v for k, v in request["body"].items() if k not in ("stream", "stream_options")}
+        defaults = {name: value for name, value in self.fields.items() if name == "model"}
+        if route in _GENERATING_ROUTES:
+            defaults = self.fields | self.sampling
+            defaults.pop("apply_chat_template", None)
+        if route == _CHAT and "logprobs" in defaults:
+            defaults |= {"logprobs": True, "top_logprobs": defaults["logprobs"]}
+        if route == _RESPONSES:
+            defaults = {_RESPONSES_NAMES.get(name, name): v for name, v in defaults.items()}
+        return {**request, "body": body | not_overridden(defaults, _given(body))}
+
+
+def _given(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,90 @@
+"""Finds a table's header and delimiter, below whatever title stands above it."""
+
+import csv
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import mode
+
+from podllm.batch.reading.records import find_column, no_prompt_column
+from podllm.batch.reading.text import unreadable
+
+FENCE = "```"
+"""Surrounds a table that was copied from a chat or from Markdown."""
+
+_DELIMITERS = ",;\t|"
+_ONE_COLUMN = "\x1f"
+"""A delimiter that text does not hold, so that a lone column keeps its unquoted commas."""
+_SENTENCE = re.compile(r"\S+\s+\S+\s+\S|[.?!,\u3002\uff1f\uff01]$")
+
+
+@dataclass(frozen=True)
+class Line:
+    """One line of the file, as one delimiter splits it."""
+
+    number: int
+    cells: list[str]
+    delimiter: str
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip() for cell in self.cells if cell.strip()]
+
+
+def find_header(path: Path, head: list[str], column: str | None) -> Line | None:
+    """`head` is the file's first lines. An empty file has no header."""
+    readings = [_split(head, delimiter) for delimiter in _DELIMITERS]
+    if not all(readings):
+        return None
+    # A line that heads a table of its own width beats a title that just says "Text".
+    ranked = [
+        ((not _heads_table(line, lines[place + 1 :]), line.number, -len(line.cells)), line)
+        for lines in readings
+        for place, line in enumerate(lines)
+        if find_column(line.names, column) and (column or not _is_data(line, lines[:place]))
+    ]
+    if ranked:
+        _, header = min(ranked, key=lambda candidate: candidate[0])
+    else:
+        header = _only_column(path, readings, column)
+    return header if len(header.cells) > 1 else replace(header, delimiter=_ONE_COLUMN)
+
+
+def _split(head: list[str], delimiter: str) -> list[Line]:
+    reader = csv.reader(head, delimiter=delimiter)
+    lines = (Line(reader.line_num, cells, delimiter) for cells in reader)
+    return [line for line in lines if line.names and not line.names[0].startswith(("sep=", FENCE))]
+
+
+def _heads_table(line: Line, below: list[Line]) -> bool:
+    return len(line.names) > 1 and len(line.cells) == mode(len(x.cells) for x in below or [line])
+
+
+def _is_data(line: Line, above: list[Line]) -> bool:
+    """Whether a header stands above this line, whose cell just happens to say "text"."""
+    if not above or above[-1].number < line.number - 1:
+        return False
+    return len(above[-1].names) >= len(line.names) and _could_be_header(above[-1])
+
+
+def _could_be_header(line: Line) -> bool:
+    return not (_SENTENCE.search(line.names[0]) or line.names[0].startswith("# "))
+
+
+def _only_column(path: Path, readings: list[list[Line]], column: str | None) -> Line:
+    """The header of a table with one column of any name. Raises for every other table."""
+    tables = [line for lines in readings for line in lines[:-1] if _heads_table(line, lines)]
+    widest = min(readings, key=lambda lines: (lines[0].number, -len(lines[0].cells)))
+    header, *below = [line for line in widest if not line.names[0].startswith("# ")] or widest
+    header = min(tables, key=lambda line: line.number, default=header)
+    if column or len(header.names) > 1:
+        raise unreadable(path, header.number, no_prompt_column(header.names, column))
+    may_be_title = below and below[0].number > header.number + 1 and _could_be_header(below[0])
+    if may_be_title or not _could_be_header(header):
+        raise unreadable(
+            path,
+            header.number,
+            f"{header.names[0][:60]!r} may be a title or a prompt, and not a column's name. Add a "
+            "line that says prompt above the prompts, or name the column with --column.",
+        )
+    return header

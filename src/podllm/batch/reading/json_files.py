@@ -1,0 +1,83 @@
+"""JSON Lines, JSON arrays and LMFlow's data sets."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from podllm.batch.reading.json_scanner import JsonScanner
+from podllm.batch.reading.records import (
+    Row,
+    folded,
+    row_from_columns,
+    row_from_conversation,
+    row_from_json,
+)
+from podllm.batch.reading.text import open_text
+from podllm.errors import InvalidRequest
+
+_LMFLOW_COLUMNS = {"text_only": "text", "text2text": "input"}
+
+
+def read_json(path: Path, encoding: str, column: str | None) -> Iterator[tuple[int, Row]]:
+    """The content decides the form, since `.json` and `.jsonl` are often mixed up."""
+    lmflow_type = find_lmflow_type(path, encoding)
+    with open_text(path, encoding) as file:
+        scanner = JsonScanner(file, path)
+        if lmflow_type:
+            for line, instance in _instances(scanner):
+                yield line, _lmflow_row(instance, lmflow_type, column)
+        else:
+            in_array = scanner.peek() == "[" and not _holds_lists_as_rows(path, encoding)
+            for line, value in scanner.items() if in_array else scanner.values():
+                yield line, row_from_json(value, column)
+        scanner.expect_end()
+
+
+def find_lmflow_type(path: Path, encoding: str) -> str | None:
+    """The `type` of an LMFlow data set, which may stand before or after its instances."""
+    kind, has_instances = None, False
+    with open_text(path, encoding) as file:
+        scanner = JsonScanner(file, path)
+        if scanner.peek() != "{":
+            return None
+        for key in map(folded, scanner.keys()):
+            if key == "instances" and scanner.peek() == "[":
+                has_instances = True
+                if kind is None:
+                    for _ in scanner.items():
+                        pass
+            elif key == "type":
+                kind = folded(str(scanner.value()))
+            else:
+                scanner.value()
+            if kind and has_instances:
+                break
+    if has_instances and kind not in (*_LMFLOW_COLUMNS, "conversation"):
+        raise InvalidRequest(
+            f'{path}: "type" must be text_only, text2text or conversation, got {kind or "none"}.'
+        )
+    return kind if has_instances else None
+
+
+def _holds_lists_as_rows(path: Path, encoding: str) -> bool:
+    """Whether the file's first list is one conversation or one prompt of token ids."""
+    with open_text(path, encoding) as file:
+        _, first = next(JsonScanner(file, path).items(), (0, None))
+    is_turn = isinstance(first, dict) and first.keys() >= {"role", "content"}
+    return is_turn or (type(first) is int and path.suffix.lower() != ".json")
+
+
+def _instances(scanner: JsonScanner) -> Iterator[tuple[int, Any]]:
+    for key in scanner.keys():  # noqa: SIM118
+        if folded(key) == "instances":
+            yield from scanner.items()
+        else:
+            scanner.value()
+
+
+def _lmflow_row(instance: Any, kind: str, column: str | None) -> Row:
+    if not isinstance(instance, dict):
+        return row_from_json(instance, column)
+    if kind == "conversation" and column is None:
+        return row_from_conversation(instance)
+    return row_from_columns(instance, column or _LMFLOW_COLUMNS[kind])

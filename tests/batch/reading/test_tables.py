@@ -1,0 +1,111 @@
+import csv
+import datetime
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from podllm.batch.reading.data_set import DataSet
+from podllm.errors import InvalidRequest
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, column=None):
+        (tmp_path / "rows.csv").write_text(text)
+        return list(DataSet(tmp_path / "rows.csv", column).rows())
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'id,prompt\n1,"a, b"\n2,c\n',
+        "id;prompt\n1;a, b\n2;c\n",
+        "id|prompt\n1|a, b\n2|c\n",
+        "sep=;\nid;prompt\n1;a, b\n2;c\n",
+        ' ID , Question \n1, "a, b"\n2, c\n',
+        'Monthly report,\n,\nid,TEXT\n1,"a, b"\n,\n2,c\n',
+        'Text\nid,input\n1,"a, b"\n2,c\n',
+        '# Exported: today, by hand\nid,prompt,\n1,"a, b",\n2,c,\n',
+        '```csv\nid,prompt\n1,"a, b"\n2,c\n```\n',
+    ],
+)
+def test_the_header_is_found_however_it_is_written(read, text):
+    rows = [(row.id, row.input, row.metadata) for row in read(text)]
+    assert rows == [("1", "a, b", {}), ("2", "c", {})]
+
+
+@pytest.mark.parametrize("head", ["prompt", "sentence", "My prompts\n\nprompt", "# Note\nsentence"])
+def test_a_lone_column_keeps_its_commas_quoted_or_not(read, head):
+    rows = read(f'{head}\nOne, two\n"Three, four"\ntext\nfive\n')
+    assert [row.input for row in rows] == ["One, two", "Three, four", "text", "five"]
+
+
+def test_other_columns_are_kept_as_text_and_set_no_options(read):
+    (row,) = read("text,prompt,n,n,\nx,y,007,2,z\n")
+    assert row.fields == {"prompt": "y"}
+    assert row.metadata == {"text": "x", "n": "007", "n 4": "2", "column 5": "z"}
+
+
+def test_a_named_column_wins_in_any_letter_case(read):
+    assert read("prompt,Short Form\nx,y\n", "short form")[0].input == "y"
+
+
+def test_a_row_with_too_many_cells_or_no_prompt_fails_alone(read):
+    split, empty, fine = read('id,prompt\n1,Hello, world\n2\n3,"two\nlines"\n')
+    assert "has 3 cells and the header 2" in split.problem
+    assert (empty.place, empty.problem) == ("rows.csv, line 3", "the prompt is empty.")
+    assert (fine.input, fine.problem) == ("two\nlines", None)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,body\n1,question\n2,x\n", "line 1: no column .*'id', 'body'.*--column"),
+        ("Report\n\nid,body\n1,x\n2,y\n", "line 3: no column .*'id', 'body'"),
+        ("What is this?\nAnd that?\n", "line 1: 'What is this.' may be a title or a prompt"),
+        ("Report\n\nsentence\nWhat is this?\n", "line 1: 'Report' may be a title"),
+        ("prompt,Prompt\nx,y\n", "line 1: two columns"),
+        ('id,prompt\n1,x\n2,"never closed\n3,y\n', "line 3: a cell begins with a double quote"),
+        ('id,prompt\n1,"Hi" she said\n', "line 2: a cell begins with a double quote"),
+    ],
+)
+def test_an_unclear_table_is_refused_with_its_line(read, text, message):
+    with pytest.raises(InvalidRequest, match=f"rows.csv, {message}"):
+        read(text)
+
+
+@given(
+    prompts=st.lists(st.text(" \n\r\t,;|\"'#=aé0", min_size=1).filter(str.strip), min_size=1),
+    delimiter=st.sampled_from(",;\t"),
+)
+def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path_factory, prompts, delimiter):
+    path = tmp_path_factory.getbasetemp() / "written.csv"
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("id", "prompt"), *enumerate(prompts)])
+    assert [row.input for row in DataSet(path).rows()] == prompts
+
+
+def test_parquet_gives_prompts_conversations_and_json_metadata(tmp_path):
+    turn = {"role": "user", "content": "Hi"}
+    day = datetime.date(2024, 1, 2)
+    pq.write_table(pa.table({"Text": ["a", None], "day": [day, None]}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"id": [7], "messages": [[turn]]}), tmp_path / "b.parquet")
+    text, null, chat = DataSet(tmp_path).rows()
+    assert (text.fields, text.metadata) == ({"prompt": "a"}, {"day": "2024-01-02"})
+    assert (null.place, null.problem) == ("a.parquet, row 2", "the prompt is empty.")
+    assert (chat.id, chat.fields) == (7, {"messages": [turn]})
+
+
+def test_parquet_without_the_column_or_damaged_is_refused(tmp_path):
+    path = tmp_path / "rows.parquet"
+    pq.write_table(pa.table({"a": [1], "b": [2]}), path)
+    with pytest.raises(InvalidRequest, match=r"rows.parquet: no column .*'a', 'b'"):
+        DataSet(path).survey()
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(InvalidRequest, match="cannot be read as Parquet"):
+        DataSet(path).survey()

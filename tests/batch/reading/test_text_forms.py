@@ -1,0 +1,61 @@
+"""Files as people save them give the same prompts as clean ones, or a message with the cause."""
+
+import codecs
+
+import pytest
+
+from podllm.batch.reading.data_set import DataSet
+from podllm.errors import InvalidRequest
+
+PROMPTS = ["Un café, s’il vous plaît", "007", "NA"]  # noqa: RUF001
+FILES = {
+    "rows.txt": "\n".join(PROMPTS) + "\n",
+    "rows.csv": f'id,prompt\n1,"{PROMPTS[0]}"\n2,007\n3,NA\n',
+    "rows.TSV": f"id\tprompt\n1\t{PROMPTS[0]}\n2\t007\n3\tNA\n",
+    "rows.jsonl": "".join(f'{{"prompt": "{prompt}"}}\n' for prompt in PROMPTS),
+    "rows.json": "[\n" + ",\n".join(f'"{prompt}"' for prompt in PROMPTS) + "\n]\n",
+}
+SAVES = {
+    "utf-8": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "utf-16-unmarked": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "empty-lines": lambda text: text.replace("\n", "\n\n  \n").encode(),
+    "no-last-line-end": lambda text: text.rstrip().encode(),
+}
+
+
+@pytest.mark.parametrize("save", SAVES)
+@pytest.mark.parametrize("name", FILES)
+def test_every_way_of_saving_gives_the_same_prompts(tmp_path, name, save):
+    (tmp_path / name).write_bytes(SAVES[save](FILES[name]))
+    assert [row.input for row in DataSet(tmp_path / name).rows()] == PROMPTS
+
+
+@pytest.mark.parametrize(
+    "second_line",
+    [
+        "Привет, как дела?".encode("cp1251"),
+        "こんにちは".encode("shift_jis"),
+        "un élève très sérieux".encode("mac_roman"),
+        "café".encode() + b" and a stray \xe9",
+    ],
+)
+def test_text_in_another_encoding_is_refused_and_not_garbled(tmp_path, second_line):
+    (tmp_path / "rows.txt").write_bytes(b"Fine\n" + second_line)
+    with pytest.raises(InvalidRequest, match=r"rows.txt, line 2: .*Save the file as UTF-8"):
+        DataSet(tmp_path / "rows.txt")
+
+
+def test_what_was_guessed_or_may_be_unmeant_is_pointed_out(tmp_path):
+    (tmp_path / "rows.txt").write_bytes("  café\nspace \n".encode("cp1252"))
+    data = DataSet(tmp_path / "rows.txt")
+    assert [row.input for row in data.rows()] == ["  café", "space "]
+    encoding, space = data.survey().notes
+    assert "Windows-1252" in encoding
+    assert space.startswith("rows.txt, line 2: the prompt ends with a space")

@@ -1,0 +1,143 @@
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from podllm.batch.identity import deciding_options
+from podllm.batch.job_defaults import JobDefaults
+from podllm.batch.options import read_options
+from podllm.batch.ray_data import gpus_per_engine
+from podllm.errors import InvalidRequest
+
+
+def options(flags="", **environ):
+    return read_options(shlex.split(f"in.txt --output out.jsonl {flags}"), {}, environ)
+
+
+def from_file(tmp_path, content, flags="", **environ):
+    (tmp_path / "batch.json").write_text(json.dumps(content), encoding="utf-8-sig")
+    return read_options([str(tmp_path / "batch.json"), *shlex.split(flags)], {}, environ)
+
+
+def test_flags_are_sorted_into_sampling_job_and_engine_options():
+    given = options(
+        "--model m --max-new-tokens 8 --top-k -1 --seed=3 --no-detokenize --apply-chat-template "
+        "--stop-token-ids 1,2 --bad-words x --bad-words y --enforce-eager --max_model_len 512"
+    )
+    assert given.defaults.sampling == {
+        "max_tokens": 8,
+        "top_k": -1,
+        "seed": 3,
+        "detokenize": False,
+        "stop_token_ids": [1, 2],
+        "bad_words": ["x", "y"],
+    }
+    assert given.defaults.fields == {"apply_chat_template": True}
+    assert given.engine == {"model_name": "m", "enforce_eager": True, "max_model_len": "512"}
+
+
+@pytest.mark.parametrize(("flag", "stop"), [("', '", [", "]), ("""'["\\n", "."]'""", ["\n", "."])])
+def test_a_stop_flag_is_one_text_or_a_json_list(flag, stop):
+    assert options(f"--stop {flag}").defaults.sampling == {"stop": stop}
+
+
+def test_a_flag_wins_over_the_file_and_the_file_over_the_environment(tmp_path):
+    content = {"input": "in.txt", "output": "out.csv", "max_new_tokens": 2, "top_k": 2}
+    environ = {"MAX_TOKENS": "1", "TOP_K": "1", "TEMPERATURE": ' "0.5" ', "SEED": "None"}
+    given = from_file(tmp_path, content, "--max-tokens 3 --output other.json", **environ)
+    assert given.defaults.sampling == {"max_tokens": 3, "top_k": 2, "temperature": 0.5}
+    assert given.output == Path("other.json")
+
+
+@pytest.mark.parametrize(("distributed", "instances"), [(True, 2), (False, None)])
+def test_an_lmflow_file_is_understood(tmp_path, distributed, instances):
+    given = from_file(
+        tmp_path,
+        {
+            "model_name_or_path": "m",
+            "dataset_path": "data",
+            "results_path": "out.json",
+            "use_vllm": True,
+            "save_results": True,
+            "preprocessing_num_workers": 4,
+            "enable_decode_inference_result": False,
+            "num_output_sequences": 2,
+            "enable_distributed_inference": distributed,
+            "vllm_inference_batch_size": 5,
+            "distributed_inference_num_instances": 2,
+            "vllm_tensor_parallel_size": 2,
+            "inference_gpu_memory_utilization": 0.5,
+            "inference_results_path": None,
+        },
+    )
+    assert (given.input, given.output) == (Path("data"), Path("out.json"))
+    assert (given.batch_size, given.instances) == (5, instances)
+    assert given.defaults.sampling == {"detokenize": False, "n": 2}
+    engine = {"model_name": "m", "tensor_parallel_size": 2, "gpu_memory_utilization": 0.5}
+    assert given.engine == engine
+
+
+@pytest.mark.parametrize(
+    "content", [["a"], {"prompt": "a"}, {"type": "text_only", "instances": [{"text": "a"}]}]
+)
+def test_a_json_data_set_is_not_taken_for_options(tmp_path, content):
+    assert from_file(tmp_path, content, "--output out.json").input == tmp_path / "batch.json"
+    with pytest.raises(InvalidRequest, match=r"No (in|out)put is named"):
+        from_file(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--max-tokens 10.5", "max_tokens must be a whole number"),
+        ("--max-tokns 1", "Did you mean max_tokens"),
+        ("--batch-size 0", "batch_size must be a whole number of at least 1"),
+        ("--n 1 --n 2", "n is given twice"),
+        ("--stop a b", r"Name one file or folder.*in.txt, b"),
+        ("--endpoint x --dtype half --instances 2", "dtype, instances cannot go with --endpoint"),
+        ("--api-key k", "only with --endpoint"),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(flags, message):
+    with pytest.raises(InvalidRequest, match=message):
+        options(flags)
+
+
+def test_only_what_decides_the_answers_is_recorded_wherever_it_was_set():
+    by_flags = options("--model m --dtype float32 --max-new-tokens 8 --max-num-seqs 4 --window 9")
+    by_variables = options(
+        "--instances 2", MODEL_NAME="m", VLLM_EXTRA_ARGS="--dtype float32", MAX_TOKENS="8"
+    )
+    recorded = {"model": "m", "dtype": "float32", "max_tokens": 8}
+    assert deciding_options(by_flags, None) == deciding_options(by_variables, None) == recorded
+
+
+def test_each_engine_gets_the_gpus_that_its_parallel_sizes_need():
+    assert gpus_per_engine(options("--instances 2"), 8) == 1
+    assert gpus_per_engine(options("--instances 2"), 0) == 0
+    sharded = options("--instances 2 --pipeline-parallel-size 2", NUM_GPU_SHARD="2")
+    assert gpus_per_engine(sharded, 8) == 4
+    with pytest.raises(InvalidRequest, match="2 engines need 8 GPUs, and Ray has 4"):
+        gpus_per_engine(sharded, 4)
+
+
+def test_a_rows_own_options_win_under_any_spelling():
+    defaults = JobDefaults({"max_tokens": 8, "n": 2, "seed": 1}, {"apply_chat_template": True})
+    row = {"prompt": "a", "max_new_tokens": 3, "sampling_params": '{"n": 1, "seed": null}'}
+    job = defaults.native_job(row)
+    assert job == {**row, "apply_chat_template": True, "sampling_params": {"n": 1, "seed": 1}}
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "sent"),
+    [
+        ("/v1/completions", {"max_tokens": 1, "stream": True}, {"max_tokens": 1, "logprobs": 2}),
+        ("/v1/chat/completions", {}, {"max_tokens": 8, "logprobs": True, "top_logprobs": 2}),
+        ("/v1/responses", {}, {"max_output_tokens": 8, "top_logprobs": 2}),
+        ("/v1/embeddings", {}, {}),
+    ],
+)
+def test_an_openai_request_gets_the_commands_options_in_its_routes_terms(route, body, sent):
+    defaults = JobDefaults({"max_tokens": 8, "logprobs": 2})
+    assert defaults.request_job({"route": route, "body": body})["body"] == sent
