@@ -1,1 +1,37 @@
 """Everything that touches vLLM. Importing this package itself loads nothing heavy."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from podllm.config import Findings, Settings
+from podllm.jobs.engine_protocol import Engine
+from podllm.jobs.sampling import MAX_STOP_STRINGS
+from podllm.startup_clock import StartupClock
+
+
+@contextmanager
+def open_engine(
+    settings: Settings,
+    environ: Mapping[str, str],
+    findings: Findings,
+    clock: StartupClock,
+    host_checked: Callable[[], None],
+) -> Iterator[Engine]:
+    """Check the settings, fetch the model and load it. Raises `StartupError`.
+
+    `host_checked` waits for the checks of the host, which run beside the imports.
+    """
+    # vLLM reads these as it is imported. Its routes are to have our limits, not lower ones.
+    os.environ.setdefault("VLLM_MAX_STOP_STRINGS", str(MAX_STOP_STRINGS))
+    for name in ("VLLM_MAX_COMPLETION_PROMPTS", "VLLM_MAX_N_SEQUENCES"):
+        os.environ.setdefault(name, str(settings.max_sequences_per_job))
+
+    from podllm.engine.prepare import prepare
+
+    args = prepare(settings, environ, findings, clock)
+    with clock.phase("import"):
+        from podllm.engine.load import load
+    host_checked()
+    with load(args, settings, clock) as engine:
+        yield engine

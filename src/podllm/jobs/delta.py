@@ -18,6 +18,12 @@ class Delta:
     finish_reason: str | None = None
     error: PodllmError | None = None
     cached_tokens: int = 0
+    first_token_at: float | None = None
+    """On the monotonic clock, for an answer that comes whole."""
+
+    @property
+    def divisible(self) -> bool:
+        return len(self.text) > 1 or any(len(values) > 1 for values in self.lists.values())
 
     def size(self) -> int:
         """Its bytes in a chunk, where the text stands twice."""

@@ -1,6 +1,5 @@
 """What the handler needs from an engine."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
@@ -27,7 +26,8 @@ class ModelFacts:
     default_temperature: float
     output_cap: int | None
     """The operator's limit on any answer's tokens."""
-    parses_reasoning: bool
+    steps_may_merge: bool
+    """Whether `JobScope.hold` may be used: a reasoning parser has to see every step."""
     routes: Mapping[str, frozenset[str]]
     """The routes that it can serve, each with the fields of its body."""
 
@@ -55,16 +55,23 @@ class Response:
     body: AsyncIterator[bytes]
 
 
+@dataclass(frozen=True)
+class HeldStep:
+    tokens: int
+    characters: int
+    last: bool
+    release: Callable[[], None]
+    """Passes on all the steps held so far, as one."""
+
+
 @dataclass(eq=False)
 class JobScope:
     """Ties the engine's requests to their job, also those that vLLM's own routes make."""
 
     usage: dict[str, int] = field(default_factory=lambda: {"input": 0, "output": 0})
     """The engine counts tokens here."""
-    on_step: Callable[[int, int, bool], None] | None = None
-    """Told of a stream's new tokens, their characters and whether they are the last."""
-    valve: asyncio.Event | None = None
-    """While it is clear, a stream's steps are held back; they then come as one."""
+    hold: Callable[[HeldStep], None] | None = None
+    """If set, the engine holds each step of a stream back, and tells this."""
 
 
 current_job: ContextVar[JobScope] = ContextVar("current_job")

@@ -1,0 +1,20 @@
+"""`podllm serve`."""
+
+from typing import Annotated
+
+import typer
+
+
+def serve(
+    host: Annotated[str, typer.Option(help="Any but loopback needs PODLLM_API_KEY.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Listen on an open host with no key.")
+    ] = False,
+) -> None:
+    """Serve RunPod's client API and the OpenAI routes on this machine."""
+    from podllm import boot
+    from podllm.config import read_environment
+    from podllm.endpoint import Address
+
+    boot.serve(read_environment(), Address(host, port, no_auth=no_auth))

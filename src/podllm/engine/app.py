@@ -1,0 +1,68 @@
+"""vLLM's OpenAI app, and what it shows of the model."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import AsyncExitStack
+from types import SimpleNamespace
+from typing import Any, get_args
+
+from pydantic import BaseModel
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+
+from podllm.engine.shared_llm import SharedLLM
+from podllm.jobs import routes
+from podllm.jobs.engine_protocol import ModelFacts
+
+
+async def open_app(llm: SharedLLM, args: Namespace, lifetime: AsyncExitStack) -> Any:
+    tasks = await llm.get_supported_tasks()
+    app = build_app(args, tasks, llm.model_config)
+    await init_app_state(llm, app.state, args, tasks)
+    app.state.server = SimpleNamespace(should_exit=False)  # Its error handlers expect uvicorn's.
+    await lifetime.enter_async_context(app.router.lifespan_context(app))
+    return app
+
+
+def describe_model(llm: SharedLLM, app: Any) -> ModelFacts:
+    config, tokenizer = llm.model_config, llm.renderer.tokenizer
+    vocabulary = config.get_vocab_size()
+    models = app.state.openai_serving_models
+    chat = getattr(app.state, "openai_serving_chat", None)
+    renderer = app.state.online_renderer
+    reasons = renderer.parser is not None and renderer.parser.reasoning_parser_cls is not None
+    return ModelFacts(
+        names=[model.name for model in models.base_model_paths],
+        adapters=list(models.lora_requests),
+        context=config.max_model_len,
+        vocabulary=vocabulary,
+        longest_token=tokenizer.max_chars_per_token if tokenizer else 1,
+        max_logprobs=vocabulary if config.max_logprobs == -1 else config.max_logprobs,
+        max_sequences=llm.seats.capacity,
+        default_temperature=config.get_diff_sampling_param().get("temperature", 1.0),
+        output_cap=chat and chat.override_max_tokens,
+        steps_may_merge=not (reasons or renderer.use_harmony),
+        routes=_offered_routes(app),
+    )
+
+
+def _offered_routes(app: Any) -> dict[str, frozenset[str]]:
+    present = {getattr(route, "path", None): route for route in app.routes}
+    return {
+        path: frozenset(_field_names(_body_type(present[path])))
+        for path in routes.OFFERED
+        if path in present
+    }
+
+
+def _body_type(route: Any) -> Any:
+    body = getattr(route, "body_field", None)
+    return body and body.field_info.annotation
+
+
+def _field_names(annotation: Any) -> Iterator[str]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield from annotation.model_fields
+    else:
+        for member in get_args(annotation):
+            yield from _field_names(member)

@@ -1,0 +1,97 @@
+"""Starts vLLM, and sees that it ends."""
+
+import logging
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import ModuleType
+
+import psutil
+import vllm
+from vllm import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+
+from podllm.config import Settings
+from podllm.engine import children, cpu_fork
+from podllm.engine.failures import start_failure
+from podllm.engine.health import Health
+from podllm.engine.shared_llm import SharedLLM
+from podllm.engine.versions import untested_warning
+from podllm.engine.vllm_engine import VllmEngine
+from podllm.startup_clock import StartupClock
+
+logger = logging.getLogger(__name__)
+
+_SHUTDOWN_SECONDS = 3
+
+
+@contextmanager
+def load(args: Namespace, settings: Settings, clock: StartupClock) -> Iterator[VllmEngine]:
+    """Call it on the main thread with no event loop running, since the engine forks from here."""
+    if warning := untested_warning(vllm.__version__):
+        logger.warning(warning)
+    health = Health(settings.engine_stall_timeout)
+    bystanders = set(psutil.Process().children())
+    llm = None
+    try:
+        with clock.phase("engine"):
+            llm = _start(args, health)
+        yield VllmEngine(llm, args, health)
+    finally:
+        processes = _engine_processes(bystanders)
+        if llm is not None and health.cause is None:
+            llm.shutdown(timeout=_SHUTDOWN_SECONDS)
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def _start(args: Namespace, health: Health) -> SharedLLM:
+    fork_on_cpu = current_platform.is_cpu() and cpu_fork.wanted()
+    with tempfile.TemporaryDirectory(prefix="podllm-") as folder:
+        report = Path(folder, "failure")
+        try:
+            engine_args = AsyncEngineArgs.from_cli_args(args)
+            config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+            if fork_on_cpu:
+                cpu_fork.enable()
+            with children.supervised(report), _main_module_hidden():
+                return SharedLLM.from_vllm_config(  # type: ignore[no-any-return]
+                    config,
+                    usage_context=UsageContext.OPENAI_API_SERVER,
+                    stat_loggers=[health.step_listener()],
+                    enable_log_requests=engine_args.enable_log_requests,
+                    aggregate_engine_logging=engine_args.aggregate_engine_logging,
+                    disable_log_stats=engine_args.disable_log_stats,
+                )
+        except Exception as error:
+            logger.debug("The engine failed to start.", exc_info=True)
+            cause = report.read_text() if report.exists() else f"{type(error).__name__}: {error}"
+            silent = "See root cause above" in cause or "See stack trace" in cause
+            raise start_failure(None if silent else cause) from None
+
+
+@contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """A spawned engine would import the user's handler.py, and so start a worker of its own."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def _engine_processes(bystanders: set[psutil.Process]) -> list[psutil.Process]:
+    """The cores, which lead sessions of their own, and their workers."""
+    found = []
+    for child in set(psutil.Process().children()) - bystanders:
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
+            if os.getsid(child.pid) == child.pid and "EngineCor" in child.name():
+                found += [child, *child.children(recursive=True)]
+    return found

@@ -1,0 +1,162 @@
+"""An engine that counts, for quick tests of podllm's own logic.
+
+Every answer is " 0 1 2 ...", a token per number, and a prompt has a token per word. Words in the
+prompt steer it: `slow` takes 20 ms a token, `stall` waits for ever after the first token, `fail`
+raises a server error after it, `die` breaks the engine, and `wide` makes each token 10 kB.
+"""
+
+import asyncio
+import itertools
+import json
+from collections import Counter
+from contextlib import aclosing, asynccontextmanager
+
+from podllm.errors import ServerError
+from podllm.jobs import routes, sse
+from podllm.jobs.delta import Delta
+from podllm.jobs.engine_protocol import Conversation, ModelFacts, Rendered, Response, current_job
+from podllm.jobs.sampling import CASTS, Sampling
+
+_FIELDS = frozenset({*CASTS, "model", "stream", "stream_options", "echo", "response_format"})
+_FIELDS -= {"best_of", "detokenize", "early_stopping", "extra_args"}
+
+FACTS = ModelFacts(
+    names=["fake"],
+    adapters=["adapter"],
+    context=2048,
+    vocabulary=50_000,
+    longest_token=20,
+    max_logprobs=20,
+    max_sequences=64,
+    default_temperature=1.0,
+    output_cap=None,
+    steps_may_merge=False,
+    routes={
+        "/v1/models": frozenset(),
+        routes.COMPLETIONS: _FIELDS | {"prompt"},
+        routes.CHAT: _FIELDS | {"messages", "tools", "top_logprobs", "chat_template_kwargs"},
+    },
+)
+
+
+def counted(tokens):
+    """The text of an answer of this length."""
+    return "".join(f" {number}" for number in range(tokens))
+
+
+class FakeEngine:
+    def __init__(self, model=FACTS):
+        self.model = model
+        self.calls = Counter()
+        self.asked = []
+        """Each `Sampling`, or route body, that reached the engine."""
+        self.running = 0
+        self.idle = asyncio.Event()
+        self._broken = asyncio.Event()
+
+    async def start(self):
+        pass
+
+    async def stop(self):
+        pass
+
+    def metrics(self):
+        return f"# TYPE fake_requests_running gauge\nfake_requests_running {self.running}\n"
+
+    async def wait_broken(self):
+        await self._broken.wait()
+        return ServerError("The engine died.")
+
+    async def render(self, prompt, keep_last):
+        self.calls["render"] += 1
+        if isinstance(prompt, Conversation):
+            prompt = " ".join(str(message.get("content")) for message in prompt.messages)
+        words = prompt.split() if isinstance(prompt, str) else prompt
+        words = words[-keep_last:] if keep_last else words
+        return Rendered(range(max(len(words), 1)), words)
+
+    async def generate(self, prompt, sampling, adapter, *, stream):
+        self.asked.append(sampling)
+        async with aclosing(self._steps(prompt.payload, sampling.max_tokens)) as steps:
+            if stream:
+                async for step in steps:
+                    for sample in range(sampling.n):
+                        yield _delta(sample, [step], prompt, sampling)
+                return
+            made = [step async for step in steps]
+        for sample in range(sampling.n):
+            yield _delta(sample, made, prompt, sampling)
+
+    async def _steps(self, words, length):
+        self.running += 1
+        self.idle.clear()
+        try:
+            for number in range(length):
+                if "die" in words:
+                    self._broken.set()
+                    raise ServerError("The engine died.")
+                if number and "fail" in words:
+                    raise ServerError("The engine failed on this job.")
+                if number and "stall" in words:
+                    await asyncio.Event().wait()
+                await asyncio.sleep(0.02 if "slow" in words else 0)
+                yield number, f" {number}".ljust(10_000 if "wide" in words else 0, ".")
+        finally:
+            self.running -= 1
+            if not self.running:
+                self.idle.set()
+
+    @asynccontextmanager
+    async def call(self, method, route, body):
+        self.asked.append(body)
+        kind = "text/event-stream" if body.get("stream") else "application/json"
+        async with aclosing(self._route(route, body)) as pieces:
+            yield Response(200, kind, pieces)
+
+    async def _route(self, route, body):
+        if route == "/v1/models":
+            models = [{"id": name, "object": "model"} for name in self.model.names]
+            yield json.dumps({"object": "list", "data": models}).encode()
+            return
+        given = Conversation(body["messages"]) if route == routes.CHAT else body["prompt"]
+        prompt = await self.render(given, None)
+        length = body.get("max_tokens") or 16
+        current_job.get().usage.update(input=len(prompt.token_ids), output=length)
+        async with aclosing(self._steps(prompt.payload, length)) as steps:
+            if not body.get("stream"):
+                text = "".join([text async for _, text in steps])
+                usage = {"prompt_tokens": len(prompt.token_ids), "completion_tokens": length}
+                usage["total_tokens"] = sum(usage.values())
+                yield json.dumps(_openai(route, body, text, True) | {"usage": usage}).encode()
+                return
+            async for number, text in steps:
+                event = _openai(route, body, text, number == length - 1)
+                yield sse.encode(event, named=False).encode()
+        yield sse.DONE.encode()
+
+
+def _delta(sample, steps, prompt, sampling: Sampling):
+    ids = [number for number, _ in steps]
+    lists = {"token_ids": ids}
+    if sampling.logprobs is not None:
+        lists["logprobs"] = [-1 / (sample + 1)] * len(ids)
+    if sampling.logprobs:
+        top = [{"token": f" {n}", "token_id": n, "logprob": -1.0 - n} for n in range(20)]
+        lists["top_logprobs"] = list(itertools.repeat(top[: sampling.logprobs], len(ids)))
+    if sampling.prompt_logprobs is not None and sample == 0 and ids[0] == 0:
+        lists["prompt_token_ids"] = list(prompt.token_ids)
+        lists["prompt_logprobs"] = [None] + [-2.0] * (len(prompt.token_ids) - 1)
+    text = "".join(text for _, text in steps) if sampling.detokenize else ""
+    reason = "length" if ids[-1] == sampling.max_tokens - 1 else None
+    return Delta(sample, text, len(ids), lists, reason)
+
+
+def _openai(route, body, text, last):
+    choice = {"index": 0, "finish_reason": "length" if last else None}
+    if route == routes.COMPLETIONS:
+        kind, choice["text"] = "text_completion", text
+    elif body.get("stream"):
+        kind, choice["delta"] = "chat.completion.chunk", {"content": text}
+    else:
+        kind, choice["message"] = "chat.completion", {"role": "assistant", "content": text}
+    return {"id": "fake", "object": kind, "created": 0, "model": body["model"], "choices": [choice]}
