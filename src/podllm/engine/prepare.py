@@ -3,7 +3,7 @@
 import argparse
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -28,7 +28,11 @@ _LOG_PROGRESS_EVERY = 10
 
 
 def prepare(
-    settings: Settings, environ: Mapping[str, str], findings: Findings, clock: StartupClock
+    settings: Settings,
+    environ: Mapping[str, str],
+    findings: Findings,
+    clock: StartupClock,
+    before_download: Callable[[], None] = lambda: None,
 ) -> argparse.Namespace:
     """Return the arguments for both the engine and its OpenAI app.
 
@@ -46,6 +50,7 @@ def prepare(
         except StartupError as error:
             raise type(error)(redact(error.message)) from None
         if any(located.pending for located in found):
+            before_download()
             with clock.phase("download"):
                 _download(found, clock)
     return review.chosen.args

@@ -103,7 +103,8 @@ def _number(action: argparse.Action, text: str, kind: type) -> Any:
     try:
         value = _parse(action, re.sub(r"\.0*$", "", text) if kind is int else text)
         if math.isfinite(value):
-            return TypeAdapter(Annotated[kind, None, *bounds]).validate_python(value)
+            bounded: Any = Annotated[kind, None, *bounds]
+            return TypeAdapter(bounded).validate_python(value)
     except _PARSER_ERRORS:
         pass
     if action.dest == "max_model_len":

@@ -16,9 +16,9 @@ from podllm.engine.options.convert import convert, is_choice
 from podllm.engine.options.reserved import why_reserved
 
 try:
-    from vllm.entrypoints.launchers import cli_args
+    from vllm.entrypoints.launchers import cli_args as cli_args
 except ImportError:
-    from vllm.entrypoints.common import cli_args
+    from vllm.entrypoints.common import cli_args as cli_args
 
 
 class Parser(FlexibleArgumentParser):  # type: ignore[misc]
@@ -28,7 +28,7 @@ class Parser(FlexibleArgumentParser):  # type: ignore[misc]
         super().__init__()
         cli_args.make_arg_parser(self)
         self.options: dict[str, argparse.Action] = {action.dest: action for action in self._actions}
-        self._names = {
+        self._names: dict[str, str] = {
             flag[2:].replace("-", "_") if flag.startswith("--") else flag: action.dest
             for action in self._actions
             for flag in action.option_strings

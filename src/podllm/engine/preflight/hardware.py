@@ -55,7 +55,7 @@ def fit_gpus(chosen: Chosen, model: Any, gpus: int, findings: Findings, *, here:
         if room < _ENOUGH_SHARED_MEMORY:
             findings.warn(
                 f"{SHARED_MEMORY} holds only {gigabytes(room)}, and {source}={size} makes "
-                "processes talk through it. If the start fails, run the container with --shm-size=8g."
+                "processes talk through it. If the start fails, use docker run --shm-size=8g."
             )
 
 

@@ -12,6 +12,7 @@ from podllm.config.models.locate import Located
 from podllm.config.models.wanted import Role
 from podllm.config.options import Options
 from podllm.engine.options.defaults import apply_defaults, use_local_paths
+from podllm.engine.options.minference import plan_minference
 from podllm.engine.options.parser import Chosen, Parser, parse_options
 from podllm.engine.options.rope import read_rope
 from podllm.engine.options.strays import report_strays
@@ -55,6 +56,8 @@ class Review:
         except StartupError as error:
             findings.add(error)
             return None
+        if self._settings.use_minference:
+            plan_minference(self.chosen, findings)
         hardware.fit_gpus(self.chosen, config, hardware.visible_gpus(), findings, here=starting)
         # With nothing to download, the engine's own start says the same just as soon.
         if not findings.problems and (not starting or any(located.pending for located in found)):
