@@ -3,8 +3,8 @@ import threading
 
 import pytest
 
+from tests.support.leftovers import assert_ended
 from tests.support.queue import Fault
-from tests.worker.leftovers import assert_ended
 from tests.worker.scripts import HANG, do, whole
 
 

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import pytest
 
+from tests.support.leftovers import assert_ended
 from tests.support.queue import Fault
-from tests.worker.leftovers import assert_ended
 from tests.worker.scripts import HANG, do, streamed, whole
 
 

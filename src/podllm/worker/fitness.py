@@ -22,6 +22,7 @@ class FitnessChecks:
 
     def __init__(self) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `close`)
+        self._said = ""
         self._child = multiprocessing.get_context("fork").Process(
             target=_check, args=(os.getpid(), self._output.fileno())
         )
@@ -32,12 +33,11 @@ class FitnessChecks:
     def wait(self) -> None:
         """Raises `HostError` if a check failed."""
         self._child.join()
+        self.close()
         if self._child.exitcode:
-            self._output.seek(0)
-            output = self._output.read().decode(errors="replace").strip()
             # On the platform the SDK's lines are JSON objects, elsewhere plain text.
-            named = re.search(r'Fitness check failed: (.*?)(", "level".*)?$', output, re.MULTILINE)
-            cause = named[1] if named else f"exit code {self._child.exitcode}. {output[-1000:]}"
+            named = re.search(r'Fitness check failed: (.*?)(", "level".*)?$', self._said, re.M)
+            cause = named[1] if named else f"exit code {self._child.exitcode}. {self._said[-1000:]}"
             raise HostError(redact(f"This host failed a fitness check: {cause}"))
 
     def close(self) -> None:
@@ -48,7 +48,9 @@ class FitnessChecks:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._group, signal.SIGKILL)
         self._child.join()
-        self._output.close()
+        with self._output:
+            self._output.seek(0)
+            self._said = self._output.read().decode(errors="replace").strip()
 
 
 def _check(parent_pid: int, output: int) -> None:

@@ -36,7 +36,9 @@ def work_under_sdk(
     # `FitnessChecks` has run these. A second run would open CUDA here, beside the loaded model.
     os.environ.update(RUNPOD_SKIP_AUTO_SYSTEM_CHECKS="true", RUNPOD_SKIP_GPU_CHECK="true")
     import runpod
+    from runpod.serverless.modules.rp_fitness import clear_fitness_checks
 
+    clear_fitness_checks()
     # At DEBUG, which is its default, the SDK logs every answer.
     levels = {"WARNING": "WARN", "DEBUG": "DEBUG" if settings.enable_log_requests else "INFO"}
     runpod.RunPodLogger().set_level(levels.get(settings.log_level, settings.log_level))

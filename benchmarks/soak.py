@@ -1,0 +1,188 @@
+"""Sends mixed jobs to a real worker through seeded faults and cancels, and accounts for each."""
+
+import argparse
+import json
+import random
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tests.support.models import make_fast_model
+from tests.support.process import READY, ROOT, Process
+from tests.support.queue import Fault, Job, Queue, Request
+
+SLOTS, CALLERS, SAMPLES = 30, 60, 40
+CANCELLED_SHARE, FAULTY_SHARE = 0.05, 0.03
+MOST_GROWTH_MB, MOST_NEW_FILES = 25, 10
+
+_REFUSALS = [Fault(status=status) for status in (429, 500, 502, 503)] + [
+    Fault(status=429, headers={"Retry-After": "1"}),
+    Fault(reset=True),
+    Fault(delay=0.5),
+]
+_UPLOAD_FAULTS = 20 * [*_REFUSALS, Fault(reset=True, accepted=True)] + [Fault(504, delay=3600)]
+_POLL_FAULTS = [*_REFUSALS, Fault(status=200, body=b"<html>"), Fault(status=200, body=b"[1]")]
+
+
+@dataclass(frozen=True)
+class Order:
+    input: dict[str, Any]
+    tokens: int | None
+    """What a valid job must generate."""
+    cancel_after_s: float | None
+
+
+def make_order(chance: random.Random) -> Order:
+    kind = chance.choices(["prompt", "prompts", "messages", "openai", "invalid"], [6, 2, 2, 5, 1])[
+        0
+    ]
+    text, length = f"Story {chance.random()}:", chance.randint(1, 48)
+    stream = chance.random() < 0.5
+    body: dict[str, Any] = {"stream": stream, "max_tokens": length, "ignore_eos": True}
+    tokens: int | None = length
+    if kind == "openai":
+        usage = {"stream_options": {"include_usage": True}} if stream else {}
+        body = {
+            "openai_route": "/v1/completions",
+            "openai_input": {"prompt": text, **body, **usage},
+        }
+    elif kind == "prompts":
+        body, tokens = {"prompt": [text, "And so"], "n": 2, "logprobs": 1, **body}, 4 * length
+    elif kind == "messages":
+        body["messages"] = [{"role": "user", "content": text}]
+    elif kind == "prompt":
+        body |= {"prompt": text, "temperature": 0}
+    else:
+        body, tokens = {**body, "prompt": text, "max_tokens": 10.5}, None
+    cancelled = chance.random() < CANCELLED_SHARE
+    return Order(body, tokens, chance.uniform(0, 1) if cancelled else None)
+
+
+class Saboteur:
+    """Decides each request's fate, and notes the uploads that the worker has to repeat."""
+
+    def __init__(self, seed: int) -> None:
+        self.outage_ends = 0.0
+        self.faults = 0
+        self.unanswered: set[int] = set()
+        self._chance = random.Random(seed)
+
+    def __call__(self, request: Request) -> Fault | None:
+        if request.job_id and request.at < self.outage_ends:
+            fault = Fault(status=503)
+        elif self._chance.random() < FAULTY_SHARE:
+            fault = self._chance.choice(_UPLOAD_FAULTS if request.job_id else _POLL_FAULTS)
+        else:
+            return None
+        self.faults += 1
+        if fault.accepted:
+            self.unanswered.add(id(request))
+        return fault
+
+
+def audit(order: Order, job: Job, unanswered: set[int]) -> str | None:
+    """What is wrong with a job that was not cancelled."""
+    results = [upload for upload in job.result_uploads if id(upload) not in unanswered]
+    if len(results) != 1 or len({upload.body for upload in job.result_uploads}) != 1:
+        return f"it ended {len(results)} times"
+    pairs = zip(job.chunk_uploads, job.chunks, strict=True)
+    stream = [chunk for upload, chunk in pairs if id(upload) not in unanswered]
+    if order.tokens is None:
+        refused = job.error and job.error["type"] == "invalid_request_error"
+        last_chunks = [{"error": job.error}] if order.input["stream"] else []
+        return None if refused and stream == last_chunks else "it was not refused as it should be"
+    if job.error:
+        return f"it failed: {job.error['message']}"
+    result_only = not order.input.get("openai_input", {"stream": True})["stream"]
+    if stream != ([] if result_only else job.output):
+        return "its stream differs from its result"
+    counts = re.findall(r'(?:completion_tokens|output)\\?": ?(\d+)', json.dumps(job.output))
+    return None if counts and int(counts[-1]) == order.tokens else "it has the wrong length"
+
+
+def footprint(worker: Process) -> tuple[float, int]:
+    """Resident memory in MB and open files, over all of the worker's processes."""
+    processes = [psutil.Process(worker.pid), *worker.descendants()]
+    memory = sum(process.memory_info().rss for process in processes)
+    return memory / 1e6, sum(process.num_fds() for process in processes)
+
+
+def growth(samples: list[float]) -> tuple[float, float]:
+    """Medians of the run's second quarter and of its last. The first is the warm-up."""
+    quarter = max(1, len(samples) // 4)
+    return statistics.median(samples[quarter : 2 * quarter]), statistics.median(samples[-quarter:])
+
+
+def soak(worker: Process, queue: Queue, count: int, seed: int, outage_s: float) -> list[str]:
+    """Print the figures, and return what went wrong."""
+
+    def call(order: Order) -> Job:
+        job = queue.submit(order.input)
+        if order.cancel_after_s is not None and not job.ended.wait(order.cancel_after_s):
+            queue.cancel(job)
+        return job.wait()
+
+    chance = random.Random(seed)
+    orders = [make_order(chance) for _ in range(count)]
+    queue.fault = saboteur = Saboteur(seed)
+    began, jobs, samples = time.monotonic(), [], []
+    with ThreadPoolExecutor(CALLERS) as callers:
+        for job in callers.map(call, orders):
+            jobs.append(job)
+            if len(jobs) == count // 2:
+                saboteur.outage_ends = time.monotonic() + outage_s
+            if len(jobs) % max(1, count // SAMPLES) == 0:
+                samples.append(footprint(worker))
+                print(f"{len(jobs)} jobs, {samples[-1][0]:.0f} MB, {samples[-1][1]} open files")
+    seconds = time.monotonic() - began
+    worker.popen.terminate()
+    exit_code = worker.wait()
+
+    logged = Counter(re.findall(r"job=(\S+) outcome=", worker.log))
+    problems = [f"The worker's exit code was {exit_code}."] if exit_code else []
+    for order, job in zip(orders, jobs, strict=True):
+        if not job.cancelled and (problem := audit(order, job, saboteur.unanswered)):
+            problems.append(f"Job {job.id}: {problem}.")
+        if logged[job.id] != bool(job.taken_at):
+            problems.append(f"Job {job.id} has {logged[job.id]} log lines.")
+    if queue.most_held > SLOTS:
+        problems.append(f"{queue.most_held} jobs were held at once.")
+    print(f"{count} jobs in {seconds:.0f} s: {dict(Counter(job.status for job in jobs))}")
+    print(f"{saboteur.faults} faults in {len(queue.requests)} requests")
+    measures = ("MB", MOST_GROWTH_MB), ("open files", MOST_NEW_FILES)
+    for (unit, allowed), series in zip(measures, zip(*samples, strict=True), strict=True):
+        early, late = growth(list(series))
+        print(f"{early:.0f} {unit} after warm-up, {late:.0f} at the end")
+        if late - early > allowed:
+            problems.append(f"The worker grew by {late - early:.0f} {unit}.")
+    return problems
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=20_000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--outage", type=float, default=60, help="seconds in which uploads fail")
+    options = parser.parse_args()
+    if options.jobs < SAMPLES:
+        parser.error(f"--jobs must be at least {SAMPLES}")
+    with tempfile.TemporaryDirectory() as folder, Queue(round_trip=0.01, ping_ms=1000) as queue:
+        variables = {"MODEL_NAME": make_fast_model(Path(folder)), "MAX_CONCURRENCY": SLOTS}
+        with Process(ROOT / "handler.py", **variables, **queue.environment) as worker:
+            worker.wait_for(READY)
+            problems = soak(worker, queue, options.jobs, options.seed, options.outage)
+    print("\n".join(problems[:50]) or "Every job is accounted for.")
+    return bool(problems)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,50 @@
+"""The soak's accounts must be able to fail."""
+
+import json
+import random
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.soak import Order, audit, growth, make_order
+from tests.support.queue import Job, Request
+
+CHUNKS = [{"seq": 0, "usage": {"output": 1}}, {"seq": 1, "usage": {"output": 2}}]
+ORDER = Order({"prompt": "Once", "stream": True}, tokens=2, cancel_after_s=None)
+
+
+def upload(**body):
+    return Request("stream", "POST", "", {}, {}, json.dumps(body).encode(), "job", 0, 0)
+
+
+def job_with(chunks, *results):
+    uploads = [upload(output=chunk) for chunk in chunks]
+    return Job("job", ORDER.input, chunk_uploads=uploads, result_uploads=list(results))
+
+
+def test_a_repeat_is_excused_only_when_its_reply_was_lost():
+    job = job_with([CHUNKS[0], *CHUNKS], upload(output=CHUNKS))
+    assert audit(ORDER, job, {id(job.chunk_uploads[0])}) is None
+    assert audit(ORDER, job, set()) == "its stream differs from its result"
+
+
+@pytest.mark.parametrize(
+    ("order", "job", "problem"),
+    [
+        (ORDER, job_with(CHUNKS[::-1], upload(output=CHUNKS)), "differs"),
+        (ORDER, job_with(CHUNKS, upload(output=CHUNKS), upload(output=CHUNKS)), "2 times"),
+        (ORDER, job_with([], upload(error='{"error": {"message": "Broke"}}')), "Broke"),
+        (ORDER, job_with(CHUNKS[:1], upload(output=CHUNKS[:1])), "wrong length"),
+        (replace(ORDER, tokens=None), job_with(CHUNKS, upload(output=CHUNKS)), "not refused"),
+    ],
+)
+def test_a_wrong_ending_is_noticed(order, job, problem):
+    assert problem in audit(order, job, set())
+
+
+def test_growth_is_counted_after_the_warm_up():
+    assert growth([1, 5, 10, 10, 11, 12, 14, 14]) == (10, 14)
+
+
+def test_the_same_seed_gives_the_same_jobs():
+    assert make_order(random.Random(1)) == make_order(random.Random(1))

@@ -1,0 +1,96 @@
+"""handler.py on a queue, when its host, its start or its uploads go wrong."""
+
+import threading
+
+import pytest
+
+from tests.support.leftovers import assert_ended
+from tests.support.process import Process
+from tests.support.queue import Fault, Queue
+from tests.support.servers import FAKE
+
+HANDLER_WITH_A_CHECK = """
+import os, subprocess, sys, podllm, runpod
+from tests.support import fake_podllm
+
+@runpod.serverless.register_fitness_check
+def disk_check():
+    helper = subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"])
+    with open(os.environ["PIDS"], "a") as pids:
+        print(os.getpid(), helper.pid, file=pids)
+    if os.environ.get("UNFIT"):
+        raise RuntimeError("the disk is full")
+
+fake_podllm.install()
+podllm.run()
+"""
+
+
+@pytest.fixture
+def queue():
+    with Queue(poll_seconds=0.3) as queue:
+        yield queue
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{}, {"JOB_LOOP": "sdk", "RUNPOD_ENDPOINT_ID": "endpoint"}, {"MAX_CONCURRENCY": "many"}],
+)
+def test_an_unfit_host_takes_no_job_and_leaves_nothing_running(queue, tmp_path, variables):
+    job, pids = queue.submit({"prompt": "Hello"}), tmp_path / "pids"
+    variables = {"PIDS": pids, "UNFIT": 1, **variables, **queue.environment}
+    with Process("-c", HANDLER_WITH_A_CHECK, **variables) as worker:
+        assert worker.wait() != 0
+    assert "fitness check: disk_check | RuntimeError: the disk is full\n" in worker.log
+    assert job.status == "IN_QUEUE"
+    assert not queue.calls("take")
+    assert [ping.query["status"] for ping in queue.calls("ping")] == ["unhealthy"]
+    assert_ended([int(pid) for pid in pids.read_text().split()])
+
+
+@pytest.mark.parametrize("job_loop", ["podllm", "sdk"])
+def test_a_fit_host_is_checked_once_outside_the_worker(queue, tmp_path, job_loop):
+    job, pids = queue.submit({"prompt": "Hello", "max_tokens": 2}), tmp_path / "pids"
+    variables = {"PIDS": pids, "JOB_LOOP": job_loop, **queue.environment}
+    with Process("-c", HANDLER_WITH_A_CHECK, **variables) as worker:
+        assert job.wait().status == "COMPLETED"
+        checker, helper = map(int, pids.read_text().split())
+        assert checker != worker.pid
+        assert_ended([checker, helper])
+
+
+def test_a_failed_start_is_told_to_callers_without_its_secrets(queue):
+    secrets = {"HF_TOKEN": "zq-hub-token", "VLLM_EXTRA_ARGS": "--hf-token zq-flag-token"}
+    cause = "The hub refused zq-hub-token and zq-flag-token."
+    job = queue.submit({"prompt": "Hello", "stream": True})
+    variables = {"FAKE_LOAD_ERROR": cause, "LOG_LEVEL": "DEBUG", **secrets, **queue.environment}
+    with Process(*FAKE, "handler", **variables) as worker:
+        assert job.wait().error["type"] == "startup_error"
+    assert worker.wait() != 0
+    assert job.error["message"] == "The hub refused [hidden] and [hidden]."
+    assert job.chunks == [{"error": job.error}]
+    assert "zq-" not in worker.log
+
+
+def test_a_stream_that_outruns_a_stalled_upload_fails_rather_than_fill_memory(queue):
+    release = threading.Event()
+    queue.inject("stream", Fault(until=release))
+    job = queue.submit({"prompt": "wide", "stream": True, "max_tokens": 2000})
+    with Process(*FAKE, "handler", MAX_RESULT_BYTES=200_000, **queue.environment):
+        queue.wait_until(lambda: queue.calls("stream"))
+        # The fake engine gives each job a token in turn, so a longer one outlasts the first.
+        assert queue.submit({"prompt": "Count", "max_tokens": 2001}).wait().status == "COMPLETED"
+        release.set()
+        assert job.wait().error["type"] == "server_error"
+    assert "MAX_RESULT_BYTES" in job.error["message"]
+    assert job.chunks[-1] == {"error": job.error}
+    assert job.uploaded_bytes < 2_000_000  # Of 40 MB.
+
+
+def test_a_stream_beyond_every_limit_arrives_whole(queue):
+    job = queue.submit({"prompt": "wide", "stream": True, "max_tokens": 600})
+    with Process(*FAKE, "handler", **queue.environment):
+        assert job.wait().output == [{"streamed_only": True, "usage": {"input": 1, "output": 600}}]
+    assert max(len(upload.body) for upload in job.chunk_uploads) <= 1_000_000
+    text = "".join(chunk["choices"][0]["text"] for chunk in job.chunks)
+    assert text == "".join(f" {number}".ljust(10_000, ".") for number in range(600))
