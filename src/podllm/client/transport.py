@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import random
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +10,7 @@ from typing import Any
 
 import aiohttp
 
+from podllm.backoff import Backoff, CallFailed
 from podllm.client.target import Target
 from podllm.errors import InvalidRequest, PodllmError, ServerError, StartupError, read_error
 
@@ -20,7 +20,6 @@ OUTAGE_PATIENCE = 60.0
 FIRST_CONTACT_PATIENCE = 3.0
 
 _BUSY_STATUSES = (429, 502, 503, 504)
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=20, sock_read=120)
 
 
@@ -28,7 +27,7 @@ _TIMEOUT = aiohttp.ClientTimeout(sock_connect=20, sock_read=120)
 class _Setback:
     error: PodllmError
     patience: float
-    retry_after: float = 0
+    retry_after: str | None = None
 
 
 class Transport:
@@ -67,15 +66,15 @@ class Transport:
         `stop` ends the retries but, unlike a cancel, lets the request in flight finish.
         """
         stop = stop or asyncio.Event()
-        began, pause = time.monotonic(), _FIRST_PAUSE
+        began, backoff = time.monotonic(), Backoff()
         while isinstance(outcome := await self._attempt(method, path, body), _Setback):
             if time.monotonic() - began >= outcome.patience:
                 raise outcome.error
+            pause = backoff.after(CallFailed(outcome.error.message, outcome.retry_after))
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(outcome.retry_after + pause * random.uniform(0.5, 1)):
+                async with asyncio.timeout(pause):
                     await stop.wait()
                     raise outcome.error
-            pause = min(2 * pause, _LONGEST_PAUSE)
         return outcome
 
     async def close(self) -> None:
@@ -100,8 +99,7 @@ class Transport:
         if not isinstance(error, ServerError):
             raise error
         patience = BUSY_PATIENCE if response.status in _BUSY_STATUSES else OUTAGE_PATIENCE
-        wait = response.headers.get("Retry-After", "")
-        return _Setback(error, patience, min(int(wait), 60) if wait.isdecimal() else 0)
+        return _Setback(error, patience, response.headers.get("Retry-After"))
 
     def _explain(self, status: int, content: bytes) -> PodllmError:
         said = read_error(content)
