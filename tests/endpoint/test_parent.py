@@ -98,7 +98,7 @@ def test_a_unix_socket_has_no_size_limit_and_keeps_no_result_once_read(start, tm
         http.post(f"/cancel/{job_id}")
         assert http.get(f"/status/{job_id}").json()["status"] == "CANCELLED"
         assert http.get(f"/status/{job_id}").status_code == 404
-    assert not path.exists()
+    assert not any(path.parent.iterdir())
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import re
 import socket
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -13,6 +14,7 @@ from podllm.config.values import clean, means_unset
 from podllm.errors import StartupError
 
 BACKLOG = 4096
+_LONGEST_SOCKET_FOLDER = 64  # A socket's whole path must fit in about 100 bytes.
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Address:
     host: str = "127.0.0.1"
     port: int = 8000
     socket_path: str | None = None
-    """A Unix socket in place of host and port. Its one caller is trusted, so no limits apply."""
+    """A Unix socket in a `private_folder`, in place of host and port. No limits apply to it."""
     no_auth: bool = False
     health_port: int | None = None
     """A second port that answers only the health check."""
@@ -82,6 +84,13 @@ def listen_on_port(ip: ipaddress.IPv4Address | ipaddress.IPv6Address, port: int)
             ) from None
         cause = os.strerror(error.errno) if error.errno else error
         raise StartupError(f"Cannot listen on port {port} of {ip}: {cause}.") from None
+
+
+def private_folder() -> tempfile.TemporaryDirectory[str]:
+    """A place for Unix sockets that no other user can enter."""
+    usual = tempfile.gettempdir()
+    fits = len(os.fsencode(usual)) <= _LONGEST_SOCKET_FOLDER
+    return tempfile.TemporaryDirectory(prefix="podllm-", dir=usual if fits else "/tmp")
 
 
 def listen_on_path(path: str) -> socket.socket:

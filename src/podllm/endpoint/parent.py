@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -16,14 +15,13 @@ from typing import Self
 
 from podllm.config import Findings, Settings, read_options
 from podllm.config.values import read_list
-from podllm.endpoint.address import Address, listen_on_path, listen_on_port, resolve
+from podllm.endpoint.address import Address, listen_on_path, listen_on_port, private_folder, resolve
 from podllm.endpoint.control import Plan, Reach, Say, line
 from podllm.errors import PodllmError, ServerError, StartupError
 
 log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 15
-_LONGEST_SOCKET_FOLDER = 64  # A socket's whole path must fit in about 100 bytes.
 
 
 class Endpoint:
@@ -41,8 +39,10 @@ class Endpoint:
         # The listeners are closed here once the child has them, or the engine would inherit them.
         with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as listeners:
             public, health, reach = self._listen(listeners, cleanup)
-            self.queue_socket = os.path.join(cleanup.enter_context(_private_folder()), "queue")
+            beside = self._address.socket_path or f"{cleanup.enter_context(private_folder())}/api"
+            self.queue_socket = f"{beside}.queue"
             worker = listeners.enter_context(listen_on_path(self.queue_socket))
+            cleanup.callback(Path(self.queue_socket).unlink, missing_ok=True)
             plan = Plan(
                 parent_pid=os.getpid(),
                 public_fd=public.fileno(),
@@ -150,12 +150,6 @@ class Endpoint:
     def _say(self, what: Say, text: str = "") -> None:
         with contextlib.suppress(ConnectionError):
             self._control.sendall(line([what, text]))
-
-
-def _private_folder() -> tempfile.TemporaryDirectory[str]:
-    usual = tempfile.gettempdir()
-    fits = len(os.fsencode(usual)) <= _LONGEST_SOCKET_FOLDER
-    return tempfile.TemporaryDirectory(prefix="podllm-", dir=usual if fits else "/tmp")
 
 
 def media_hosts(environ: Mapping[str, str]) -> list[str]:
