@@ -1,8 +1,9 @@
-"""Gets uv with nothing but Python's standard library, and runs it."""
+"""What the other scripts share. It needs only the standard library, and gets uv by itself."""
 
 import importlib.util
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,22 @@ PIP_ZIPAPP = "https://bootstrap.pypa.io/pip/pip.pyz"
 
 def pins_file(engine: str) -> Path:
     return ROOT / "builder" / f"requirements-{engine}.txt"
+
+
+def package_folder(name: str) -> Path:
+    """Where an installed package lies, without importing it."""
+    spec = importlib.util.find_spec(name)
+    if not spec or not spec.origin:
+        sys.exit(f"{name} is not installed. Run: make setup")
+    return Path(spec.origin).parent
+
+
+def nvidia_gpus() -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    listing = subprocess.run(query, capture_output=True, text=True, check=False)
+    return listing.stdout.splitlines() if listing.returncode == 0 else []
 
 
 def run(*command: object, cwd: Path = ROOT) -> None:

@@ -1,0 +1,23 @@
+"""Runs a contender that times itself: conditions go in as JSON, and figures come out as JSON."""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+
+from benchmarks.conditions import HANG_TIMEOUT_S, Conditions
+from benchmarks.loads import Figures
+from tests.support.process import Process
+
+_MARK = "Figures: "
+
+
+def run_program(name: str, conditions: Conditions) -> Figures:
+    with Process("-m", f"{__package__}.{name}", json.dumps(asdict(conditions))) as program:
+        figures: Figures = json.loads(program.wait_for(_MARK + r"(\{.*\})", HANG_TIMEOUT_S)[1])
+    return figures
+
+
+def as_program(measure: Callable[[Conditions], Figures]) -> None:
+    figures = measure(Conditions(**json.loads(sys.argv[1])))
+    print(_MARK + json.dumps(figures))

@@ -1,0 +1,18 @@
+"""The benchmark's parts. Each names its contenders and writes its own table."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.conditions import Conditions
+from benchmarks.loads import Figures
+from benchmarks.report import Results
+
+
+@dataclass(frozen=True)
+class Part:
+    contenders: Mapping[str, Callable[[Conditions], Figures]]
+    """Each starts its processes, measures and ends them."""
+    report: Callable[[Results, Path], str]
+    """Returns Markdown. Pictures go into the folder."""
+    rounds: int

@@ -1,0 +1,82 @@
+import pytest
+
+from benchmarks.__main__ import PAGE, PARTS
+from benchmarks.parts import offline, scaling, sweep, worker
+from benchmarks.queued_worker import FORMS
+from benchmarks.report import replace_section
+
+
+def cells(table, *first):
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines()]
+    (found,) = [row[len(first) :] for row in rows if tuple(row[: len(first)]) == first]
+    return found
+
+
+def test_worker_targets_are_judged_in_each_measures_direction(tmp_path):
+    results = {
+        "baseline": {"start_s": 50, "short_jobs_per_s": 25, "first_token_median_ms": 100},
+        "bare": {"short_jobs_per_s": 200, "first_token_median_ms": 10},
+        "podllm": {
+            "start_s": 25,
+            "short_jobs_per_s native": 190,
+            "short_jobs_per_s OpenAI": 75,
+            "first_token_median_ms native": 54,
+        },
+    }
+    table = worker.report(results, tmp_path)
+
+    assert cells(table, "start to first result, s", "-") == (
+        ["50.0", "-", "25.0", "0.50x", "≤ 0.6x: met", "≤ 0.4x: **missed**"]
+    )
+    assert cells(table, "short jobs a second", "native")[3:] == (
+        ["7.60x", "≥ 4x: met", "≥ 0.9x bare engine: met (0.95x)"]
+    )
+    assert cells(table, "short jobs a second", "OpenAI")[3:5] == ["3.00x", "≥ 4x: **missed**"]
+    assert cells(table, "first token, median, ms", "native")[-1].endswith("met (4.0 ms)")
+
+
+def test_a_contender_that_did_not_run_gives_no_verdict(tmp_path):
+    table = worker.report({"podllm": {"start_s": 25}}, tmp_path)
+    assert cells(table, "start to first result, s", "-") == (
+        ["-", "-", "25.0", "-", "≤ 0.6x", "≤ 0.4x"]
+    )
+
+
+def test_offline_speeds_are_held_against_llm_generate(tmp_path):
+    speeds = {"llm": 1000, "generator": 900, "batch": 700}
+    table = offline.report({name: {"tokens_per_s": s} for name, s in speeds.items()}, tmp_path)
+    assert cells(table, "`Generator.generate`")[1:] == (
+        ["0.90x", "≥ 0.8x: met", "≥ 0.95x: **missed**"]
+    )
+    assert cells(table, "`podllm batch`")[1:3] == ["0.70x", "≥ 0.8x: **missed**"]
+
+
+def test_a_cost_per_token_that_grows_misses_its_target(tmp_path):
+    _, long, many = scaling.LOADS
+    figures = {
+        f"{kind} {name} {form}": 100
+        for kind in ("cpu_us", "bytes", "tokens_per_s")
+        for name in scaling.LOADS
+        for form in FORMS
+    }
+    table = scaling.report({"podllm": {**figures, f"cpu_us {long} native": 150}}, tmp_path)
+    assert cells(table, long, "native")[-2:] == ["1.50x", "≤ 1.1x: **missed**"]
+    assert cells(table, many, "native")[-2:] == ["1.00x", "≤ 1.1x: met"]
+
+
+def test_the_sweep_draws_the_chart_that_it_links(tmp_path):
+    kinds = ("tokens_per_s", "median_ms")
+    figures = {f"{kind} {level}": 100 + level for kind in kinds for level in sweep.LEVELS}
+    text = sweep.report({"podllm": figures}, tmp_path)
+    (chart,) = tmp_path.iterdir()
+    assert f"({chart.name})" in text
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_new_figures_replace_only_their_own_section_of_the_page(part):
+    page = PAGE.read_text()
+    once = replace_section(page, part, "first figures")
+    assert replace_section(once, part, "new figures") == once.replace("first fig", "new fig")
+    assert once.count("\n## ") == page.count("\n## ")
+    assert f"<!-- {part} -->\nfirst figures\n<!-- /{part} -->" in once
