@@ -1,0 +1,76 @@
+""".runpod/, held to the settings that podllm and vLLM really have."""
+
+import json
+
+import pytest
+import requests
+
+from builder.tools import ROOT
+from podllm.config import Settings
+from podllm.config.names import main_name
+from tests.support.models import SMOL
+from tests.support.process import Process
+
+HUB = json.loads((ROOT / ".runpod/hub.json").read_text())["config"]
+HUB_TESTS = json.loads((ROOT / ".runpod/tests.json").read_text())
+FORM = {field["key"]: field["input"] for field in HUB["env"]}
+TYPES = {"string": (str,), "huggingface": (str,), "number": (int, float), "boolean": (bool,)}
+
+DESCRIBE_VLLM = """
+import json
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
+from podllm.engine.options.parser import Parser
+print("vLLM:", json.dumps({
+    "defaults": vars(Parser().parse_args([])),
+    "TOOL_CALL_PARSER": ToolParserManager.list_registered(),
+    "REASONING_PARSER": ReasoningParserManager.list_registered(),
+}, default=str))
+"""
+
+
+@pytest.fixture(scope="module")
+def vllm():
+    with Process("-c", DESCRIBE_VLLM) as process:
+        return json.loads(process.wait_for(r"vLLM: (\{.*\})\n")[1])
+
+
+@pytest.mark.engine
+def test_every_field_is_a_setting_and_shows_its_true_default(vllm):
+    defaults = {"hf_token": None, "vllm_extra_args": None}
+    defaults |= vllm["defaults"] | Settings().model_dump()
+    for key, field in FORM.items():
+        name = main_name(key.lower())
+        assert name in defaults, key
+        if "default" in field:
+            assert field["default"] == defaults[name], key
+            assert type(field["default"]) in TYPES[field["type"]], key
+
+
+def test_what_is_found_automatically_is_left_empty():
+    given = [preset["defaults"] for preset in HUB["presets"]]
+    given.append({variable["key"] for variable in HUB_TESTS["config"]["env"]})
+    for key in ("NUM_GPU_SHARD", "MAX_MODEL_LEN"):
+        assert "default" not in FORM[key]
+        assert not any(key in values for values in given)
+
+
+@pytest.mark.engine
+def test_presets_fill_the_form_with_values_that_vllm_knows(vllm):
+    for preset in HUB["presets"]:
+        assert "MODEL_NAME" in preset["defaults"]
+        for key, value in preset["defaults"].items():
+            assert type(value) in TYPES[FORM[key]["type"]], key
+            if key.endswith("_PARSER"):
+                assert value in vllm[key]
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("test", HUB_TESTS["tests"], ids=lambda test: test["name"])
+def test_the_hubs_own_tests_pass(smol_server, test):
+    assert HUB_TESTS["config"]["env"] == [{"key": "MODEL_NAME", "value": SMOL}]
+    url = f"{smol_server.url}/runsync?wait={test['timeout']}"
+    job = requests.post(url, json={"input": test["input"]}).json()
+    assert job["status"] == "COMPLETED", job
+    assert job["output"][-1]["choices"][0]["finish_reason"] in ("stop", "length")
+    assert "warnings" not in job["output"][-1]
