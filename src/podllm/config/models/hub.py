@@ -1,11 +1,11 @@
 """Asks the hub about a repository, and tells a mistake from an outage."""
 
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
-import backoff
 from huggingface_hub import HfApi, constants, get_hf_file_metadata, get_token, hf_hub_url
 from huggingface_hub.errors import (
     GatedRepoError,
@@ -15,11 +15,12 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import XetFileData  # type: ignore[attr-defined]
 
+from podllm.backoff import Backoff, CallFailed
 from podllm.config.models.wanted import Wanted
 from podllm.errors import HostError, StartupError
 
 T = TypeVar("T")
-_TRIES = 3
+_TRIES = 6
 _AT_ONCE = 16
 
 
@@ -48,7 +49,7 @@ def list_files(wanted: Wanted) -> tuple[str, list[str]]:
             raise ConnectionError("its answer names no commit")
         return info.sha, [file.rfilename for file in info.siblings or []]
 
-    return _patiently(ask, wanted)
+    return patiently(ask, wanted)
 
 
 def describe_files(wanted: Wanted, commit: str, names: Iterable[str]) -> list[RemoteFile]:
@@ -60,30 +61,39 @@ def describe_files(wanted: Wanted, commit: str, names: Iterable[str]) -> list[Re
         return RemoteFile(name, url, found.etag, found.size, found.xet_file_data)
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return list(pool.map(lambda name: _patiently(lambda: ask(name), wanted), names))
+        return list(pool.map(lambda name: patiently(lambda: ask(name), wanted), names))
 
 
-def _patiently(ask: Callable[[], T], wanted: Wanted) -> T:
-    retrying = backoff.on_exception(
-        backoff.expo, Exception, max_tries=_TRIES, giveup=is_refusal, logger=None
-    )
-    try:
-        return retrying(ask)()
-    except Exception as error:  # Each HTTP library that the hub's client has used has its own.
-        raise explain(error, wanted) from None
+def patiently(ask: Callable[[], T], wanted: Wanted, progress: Callable[[], int] = lambda: 0) -> T:
+    """Try again while the hub is not answering. A try that made progress is not held against it."""
+    backoff, failures = Backoff(), 0
+    while True:
+        before = progress()
+        try:
+            return ask()
+        except StartupError:
+            raise
+        except Exception as error:  # Each HTTP library that the hub's client has used has its own.
+            if progress() > before:
+                backoff, failures = Backoff(), 0
+            failures += 1
+            if _is_refusal(error) or failures == _TRIES:
+                raise _explain(error, wanted) from None
+            headers = getattr(getattr(error, "response", None), "headers", {})
+            time.sleep(backoff.after(CallFailed(str(error), headers.get("Retry-After"))))
 
 
 def _status(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def is_refusal(error: Exception) -> bool:
+def _is_refusal(error: Exception) -> bool:
     """Whether the hub said no, as opposed to not answering."""
     return isinstance(error, HFValidationError) or _status(error) in (400, 401, 403, 404, 451)
 
 
-def explain(error: Exception, wanted: Wanted) -> StartupError:
-    if not is_refusal(error):
+def _explain(error: Exception, wanted: Wanted) -> StartupError:
+    if not _is_refusal(error):
         status = _status(error)
         cause = f"HTTP {status}" if status else f"{type(error).__name__}: {error}"
         return HostError(

@@ -24,14 +24,13 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     hf_raise_for_status,
 )
 
-from podllm.config.models.hub import RemoteFile, explain, is_refusal
+from podllm.config.models.hub import RemoteFile, patiently
 from podllm.config.models.wanted import Wanted
 from podllm.errors import StartupError
 
 PATIENCE = 15.0
 """Seconds that another worker's download may stand still before it is taken over."""
-_FRUITLESS_TRIES = 4
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
 @dataclass(frozen=True)
@@ -55,19 +54,24 @@ class Transfer:
         return self.blob.is_file() and _size(self.blob) == self.file.size
 
     def run(self) -> None:
-        """Bring the file into `blobs`. Tries go on for as long as each gets further."""
-        fruitless = furthest = 0
-        while not self.is_done():
+        """Bring the file into `blobs`."""
+        furthest = 0
+
+        def progress() -> int:
+            nonlocal furthest  # A part that was thrown away must not count twice.
+            furthest = max(furthest, self.bytes_here())
+            return furthest
+
+        def attempt() -> None:
             try:
                 self._attempt()
-            except Exception as error:
-                if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+            except OSError as error:
+                if error.errno in _DISK_ERRORS:
                     raise disk_error(error, self.wanted, self.snapshot) from None
-                fruitless = 0 if self.bytes_here() > furthest else fruitless + 1
-                furthest = max(furthest, self.bytes_here())
-                if is_refusal(error) or fruitless == _FRUITLESS_TRIES:
-                    raise explain(error, self.wanted) from None
-                time.sleep(0.25 * 2**fruitless)
+                raise
+
+        while not self.is_done():
+            patiently(attempt, self.wanted, progress)
 
     def link(self) -> None:
         """Give the blob its name in the snapshot."""

@@ -1,0 +1,73 @@
+import json
+import os
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from huggingface_hub import constants
+
+from podllm.config import Findings, Settings
+from podllm.engine.preflight.report import make_report
+from podllm.engine.prepare import prepare
+from podllm.forked import in_fork
+from podllm.startup_clock import StartupClock
+from tests.support.hub import Hub
+
+
+@pytest.fixture(scope="session")
+def parser():
+    """vLLM is imported once. Each case then runs in a fork, which it may change as it likes."""
+    with mock.patch.dict(os.environ):
+        from podllm.engine.preflight.review import Parser
+
+        return Parser()
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with Hub() as hub:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        yield hub
+
+
+@pytest.fixture
+def check(parser, fast_model, hub):
+    """What `podllm check --json` prints."""
+    return lambda **environ: in_fork(lambda: make_report({"MODEL_NAME": fast_model, **environ}))
+
+
+@pytest.fixture
+def prepared(parser, fast_model, hub):
+    """What `look` sees of the arguments and the warnings of a start."""
+
+    def run(look, timeout=400, **variables):
+        def start():
+            environ, findings, clock = (
+                {"MODEL_NAME": fast_model, **variables},
+                Findings(),
+                StartupClock(),
+            )
+            with clock.deadline(timeout):
+                return look(prepare(Settings.from_env(environ, findings), environ, findings, clock))
+
+        return in_fork(start)
+
+    return run
+
+
+@pytest.fixture
+def model_with(fast_model, tmp_path):
+    """The fast model with another configuration. Its weights no longer fit, and are not read."""
+
+    def make(**changes):
+        folder = shutil.copytree(fast_model, tmp_path / "model", copy_function=os.symlink)
+        config = json.loads(Path(fast_model, "config.json").read_text()) | changes
+        (folder / "config.json").unlink()
+        (folder / "config.json").write_text(json.dumps(config))
+        return str(folder)
+
+    return make

@@ -1,0 +1,203 @@
+import pytest
+
+from podllm.errors import HostError, StartupError
+from tests.config.models.samples import write_files
+from tests.support.hub import files_of, safetensors
+
+pytestmark = pytest.mark.engine
+
+WIDE = {"num_attention_heads": 12, "num_key_value_heads": 4, "hidden_size": 768}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}
+
+
+@pytest.fixture
+def gpus(parser, monkeypatch):
+    from podllm.engine.preflight import hardware
+
+    return lambda count: monkeypatch.setattr(hardware, "visible_gpus", lambda: count)
+
+
+@pytest.mark.parametrize(
+    ("config", "variables", "words"),
+    [
+        (
+            {"model_type": "own", "architectures": ["Own"], "auto_map": {"AutoConfig": "own.Own"}},
+            {},
+            ["TRUST_REMOTE_CODE=true"],
+        ),
+        ({"architectures": ["Unheard"], "model_type": "unheard"}, {}, ["Unheard", "not support"]),
+        (WIDE, {"NUM_GPU_SHARD": "8"}, ["NUM_GPU_SHARD is 8", "12 attention", "1, 2, 4, 12"]),
+        ({}, {"CUSTOM_CHAT_TEMPLATE": "{{ one two }}"}, ["CUSTOM_CHAT_TEMPLATE", "line 1"]),
+        ({}, {"CHAT_TEMPLATE": "/no/such.jinja"}, ["CHAT_TEMPLATE", "/no/such.jinja"]),
+        ({}, {"LORA_MODULES": "a=/no/adapter"}, ["LORA_MODULES", "/no/adapter"]),
+        ({}, {"TOOL_CALL_PARSER": "hermez"}, ["TOOL_CALL_PARSER", "Did you mean hermes?"]),
+        ({}, {"REASONING_PARSER": "qwen_3"}, ["REASONING_PARSER", "Did you mean qwen3?"]),
+        ({}, {"ENABLE_AUTO_TOOL_CHOICE": "1"}, ["requires TOOL_CALL_PARSER"]),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, ["vllm-bnb-plugin"]),
+        ({}, {"QUANTIZATION": "bitsandbytes"}, ["QUANTIZATION", "vllm-bnb-plugin"]),
+        ({}, {"MODEL_NAME": "org/model-GGUF:Q4_K_M"}, ["MODEL_NAME", "vllm-gguf-plugin"]),
+        ({}, {"QUANTIZATION": "awk"}, ["QUANTIZATION", "Did you mean awq?"]),
+        ({}, {"LOAD_FORMAT": "zip"}, ["LOAD_FORMAT must be one of"]),
+        ({}, {"MAX_NUM_SEQS": "64", "MAX_NUM_BATCHED_TOKENS": "8"}, ["MAX_NUM_BATCHED_TOKENS (8)"]),
+        ({}, {"ROPE_SCALING": '{"factor": 2}'}, ["ROPE_SCALING", "rope_type"]),
+        (
+            {},
+            {"MODEL_NAME": "", "MAX_CONCURRENCY": "0", "SEED": "x"},
+            ["MODEL_NAME", "MAX_CONC", "SEED"],
+        ),
+    ],
+)
+def test_a_start_that_cannot_work_ends_before_any_weights_are_fetched(
+    prepared, hub, model_with, config, variables, words
+):
+    hub.publish("org/model", files_of(model_with(**config)))
+    with pytest.raises(StartupError) as failure:
+        prepared(id, **{"MODEL_NAME": "org/model", **variables})
+    assert not isinstance(failure.value, HostError)
+    assert [word for word in words if word not in failure.value.message] == [], failure.value
+    assert "model.safetensors" not in hub.downloaded()
+
+
+def test_a_fetched_model_is_a_folder_served_under_its_name(prepared, hub, fast_model, tmp_path):
+    hub.publish("org/model", files_of(fast_model))
+    volume = {"MODEL_BASE_PATH": str(tmp_path / "volume"), "XDG_CACHE_HOME": str(tmp_path)}
+    args = prepared(lambda args: args, MODEL_NAME="org/model", **volume)
+    assert files_of(args.model) == files_of(fast_model)
+    assert (args.served_model_name, args.safetensors_load_strategy) == (["org/model"], "prefetch")
+    assert prepared(lambda args: args.safetensors_load_strategy, **volume) is None
+
+
+def test_an_outage_with_nothing_cached_is_the_hosts_fault(prepared, hub, monkeypatch):
+    monkeypatch.setattr("podllm.config.models.hub._TRIES", 1)
+    hub.outage = 504
+    with pytest.raises(HostError, match="outage"):
+        prepared(id, MODEL_NAME="org/model")
+
+
+def test_check_sizes_a_model_without_fetching_it(check, hub, model_with):
+    folder = model_with(**WIDE, num_hidden_layers=3)
+    hub.publish("org/model", files_of(folder), claimed_sizes={"model.safetensors": 3 * 10**9})
+    report = check(MODEL_NAME="org/model", RUNPOD_INIT_TIMEOUT="130")
+    assert report["estimate"] == {
+        "weights_bytes": 3 * 10**9,
+        "context_tokens": 4096,
+        "kv_cache_bytes": 4096 * 3 * 2 * 4 * 64 * 2,  # Layers, key and value, heads, width, bytes.
+    }
+    (warning,) = report["warnings"]
+    assert "RUNPOD_INIT_TIMEOUT=150" in warning
+    assert "model.safetensors" not in hub.downloaded()
+
+
+def test_a_context_past_the_models_is_lowered_unless_that_is_allowed(check):
+    report = check(MAX_MODEL_LEN="5000")
+    assert (report["engine"]["max_model_len"], report["errors"]) == (4096, [])
+    assert "MAX_MODEL_LEN is 5000" in report["warnings"][0]
+    report = check(MAX_MODEL_LEN="5000", VLLM_ALLOW_LONG_MAX_MODEL_LEN="yes")
+    assert (report["engine"]["max_model_len"], report["warnings"]) == (5000, [])
+
+
+@pytest.mark.parametrize(
+    ("variables", "overrides"),
+    [
+        (
+            {"ROPE_SCALING": '{"type": "yarn", "factor": 2.0}', "MAX_MODEL_LEN": "8192"},
+            {
+                "max_position_embeddings": 8192,
+                "rope_parameters": {
+                    "rope_type": "yarn",
+                    "factor": 2.0,
+                    "rope_theta": 100000,
+                    "original_max_position_embeddings": 4096,
+                },
+            },
+        ),
+        (
+            {"ROPE_THETA": "1e6", "HF_OVERRIDES": '{"use_cache": false}'},
+            {"use_cache": False, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+        ),
+    ],
+)
+def test_rope_options_are_merged_into_the_models_own(check, variables, overrides):
+    report = check(**variables)
+    assert report["engine"]["hf_overrides"] == overrides
+    assert report["warnings"] + report["errors"] == []
+
+
+@pytest.mark.parametrize(
+    ("count", "variables", "size", "warning"),
+    [
+        (4, {}, 4, None),
+        (3, {}, 2, "Only 2 of 3 GPUs"),
+        (4, {"PIPELINE_PARALLEL_SIZE": "2"}, 2, None),
+        (4, {"NUM_GPU_SHARD": "1"}, 1, "Only 1 of 4 GPUs"),
+    ],
+)
+def test_the_gpu_count_follows_the_host_and_the_heads(
+    check, gpus, model_with, monkeypatch, count, variables, size, warning
+):
+    gpus(count)
+    monkeypatch.setattr("podllm.engine.preflight.hardware._ENOUGH_SHARED_MEMORY", 0)
+    report = check(MODEL_NAME=model_with(**WIDE), **variables)
+    assert (report["automatic"] | report["engine"])["tensor_parallel_size"] == size
+    assert [text.split(" will")[0] for text in report["warnings"]] == [warning] * bool(warning)
+
+
+def test_too_few_gpus_stop_a_start_but_not_a_check(check, prepared, gpus, model_with, monkeypatch):
+    gpus(1)
+    monkeypatch.setattr("podllm.engine.preflight.hardware._ENOUGH_SHARED_MEMORY", 2**60)
+    variables = {"MODEL_NAME": model_with(**WIDE), "NUM_GPU_SHARD": "2"}
+    with pytest.raises(StartupError, match=r"NUM_GPU_SHARD=2 .* need 2 GPUs"):
+        prepared(id, **variables)
+    report = check(**variables)
+    assert report["errors"] == []
+    assert "/dev/shm holds only" in report["warnings"][1]
+
+
+def test_a_host_without_a_device_can_check_but_not_start(check, prepared, monkeypatch):
+    from vllm import platforms
+    from vllm.platforms.interface import UnspecifiedPlatform
+
+    monkeypatch.setattr(platforms, "current_platform", UnspecifiedPlatform())
+    with pytest.raises(HostError, match="no usable GPU"):
+        prepared(id)
+    assert check()["errors"] == []
+
+
+def test_auto_becomes_half_only_where_the_quantization_needs_it(prepared, model_with, monkeypatch):
+    import torch
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    variables = {"MODEL_NAME": model_with(quantization_config=AWQ)}
+    method = get_quantization_config("auto_awq")
+    for supported, dtype in ([torch.bfloat16, torch.half], "auto"), ([torch.half], "float16"):
+        monkeypatch.setattr(method, "get_supported_act_dtypes", lambda _, kinds=supported: kinds)
+        assert prepared(lambda args: args.dtype, **variables) == dtype
+
+
+def test_an_adapter_turns_lora_on_at_its_own_rank(prepared, hub):
+    adapter = {"adapter_config.json": b'{"r": 24}', "adapter_model.safetensors": safetensors(8)}
+    hub.publish("org/adapter", adapter)
+    variables = {"LORA_MODULES": '{"name": "sql", "path": "org/adapter"}', "ENABLE_LORA": "false"}
+    args = prepared(lambda args: args, **variables)
+    assert (args.enable_lora, args.max_lora_rank) == (True, 32)
+    assert files_of(args.lora_modules[0].path) == adapter
+    with pytest.raises(StartupError, match="Raise MAX_LORA_RANK to 32"):
+        prepared(id, MAX_LORA_RANK="16", **variables)
+
+
+def test_a_draft_model_and_a_tokenizer_become_folders(prepared, hub, fast_model):
+    hub.publish("org/small", files_of(fast_model))
+    variables = {"SPECULATIVE_MODEL": "org/small", "NUM_SPECULATIVE_TOKENS": "2"}
+    args = prepared(lambda args: args, TOKENIZER_NAME="org/small", **variables)
+    assert files_of(args.speculative_config["model"]) == files_of(fast_model)
+    assert args.tokenizer == args.speculative_config["model"]
+
+
+def test_minference_that_cannot_apply_only_warns(check, tmp_path, monkeypatch):
+    report = check(USE_MINFERENCE="1")
+    assert "USE_MINFERENCE is set, but the package minference is not" in report["warnings"][0]
+    write_files(tmp_path, {"minference.py": b"import vllm.long_gone"})
+    monkeypatch.syspath_prepend(tmp_path)
+    report = check(USE_MINFERENCE="1")
+    assert "No module named 'vllm.long_gone'" in report["warnings"][0]
+    assert report["errors"] == []
