@@ -11,7 +11,7 @@ import json
 from collections import Counter
 from contextlib import aclosing, asynccontextmanager
 
-from podllm.errors import ServerError
+from podllm.errors import InvalidRequest, ServerError
 from podllm.jobs import routes, sse
 from podllm.jobs.delta import Delta
 from podllm.jobs.engine_protocol import Conversation, ModelFacts, Rendered, Response, current_job
@@ -118,7 +118,10 @@ class FakeEngine:
             models = [{"id": name, "object": "model"} for name in self.model.names]
             yield json.dumps({"object": "list", "data": models}).encode()
             return
-        given = Conversation(body["messages"]) if route == routes.CHAT else body["prompt"]
+        field = "messages" if route == routes.CHAT else "prompt"
+        if not body.get(field):
+            raise InvalidRequest(f"{field} is required", field)
+        given = Conversation(body[field]) if route == routes.CHAT else body[field]
         prompt = await self.render(given, None)
         length = body.get("max_tokens") or 16
         current_job.get().usage.update(input=len(prompt.token_ids), output=length)

@@ -29,7 +29,7 @@ def open_engine(
 
     from podllm.engine.prepare import prepare
 
-    args = prepare(settings, environ, findings, clock)
+    args = prepare(settings, environ, findings, clock, before_download=host_checked)
     with clock.phase("import"):
         from podllm.engine.load import load
     host_checked()

@@ -20,6 +20,7 @@ from podllm.config import Settings
 from podllm.engine import children, cpu_fork
 from podllm.engine.failures import start_failure
 from podllm.engine.health import Health
+from podllm.engine.options.parser import cli_args
 from podllm.engine.shared_llm import SharedLLM
 from podllm.engine.versions import untested_warning
 from podllm.engine.vllm_engine import VllmEngine
@@ -41,7 +42,7 @@ def load(args: Namespace, settings: Settings, clock: StartupClock) -> Iterator[V
     try:
         with clock.phase("engine"):
             llm = _start(args, health)
-        yield VllmEngine(llm, args, health)
+        yield VllmEngine(llm, args, settings, health)
     finally:
         processes = _engine_processes(bystanders)
         if llm is not None and health.cause is None:
@@ -57,6 +58,7 @@ def _start(args: Namespace, health: Health) -> SharedLLM:
         report = Path(folder, "failure")
         try:
             engine_args = AsyncEngineArgs.from_cli_args(args)
+            cli_args.propagate_flash_late_interaction(args, engine_args)
             config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
             if fork_on_cpu:
                 cpu_fork.enable()

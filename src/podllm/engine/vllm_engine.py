@@ -15,13 +15,15 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.renderers import TokenizeParams
 from vllm.renderers.inputs.preprocess import extract_prompt_components, parse_model_prompt
 
-from podllm.engine import convert
+from podllm.config import Settings
+from podllm.engine import caches, convert
 from podllm.engine.app import describe_model, open_app
 from podllm.engine.asgi import call_app
 from podllm.engine.beams import beam_search
 from podllm.engine.failures import job_failure, start_failure
 from podllm.engine.health import Health
 from podllm.engine.media import guard_media
+from podllm.engine.options.minference import apply_minference
 from podllm.engine.shared_llm import SharedLLM
 from podllm.errors import InvalidRequest, ServerError
 from podllm.jobs import limits
@@ -35,7 +37,8 @@ _MESSAGES_READ_INLINE = 100
 class VllmEngine:
     model: ModelFacts
 
-    def __init__(self, llm: SharedLLM, args: Namespace, health: Health) -> None:
+    def __init__(self, llm: SharedLLM, args: Namespace, settings: Settings, health: Health) -> None:
+        self._settings = settings
         self._llm = llm
         self._args = args
         self._health = health
@@ -49,12 +52,14 @@ class VllmEngine:
         self._lifetime.push_async_callback(downloads.close)
         try:
             await self._llm.reset_mm_cache()
+            await apply_minference(self._llm, self._args, self._settings.model_name)
             self._app = await open_app(self._llm, self._args, self._lifetime)
         except Exception as error:
             raise start_failure(f"{type(error).__name__}: {error}") from error
         self.model = describe_model(self._llm, self._app)
         self._llm._run_output_handler()  # Else only the first request would start it.
         self._lifetime.callback(asyncio.create_task(self._health.watch(self._llm)).cancel)
+        caches.save_in_background(self._settings)
 
     async def stop(self) -> None:
         await self._lifetime.aclose()

@@ -143,8 +143,12 @@ class Sequences:
                     self._pass_on(position, delta)
                 return
             samples = [delta async for delta in deltas]
-        for rank, delta in enumerate(_likeliest(samples)[: request.sampling.n]):
-            self._pass_on(position, replace(delta, index=rank))
+        # The engine tells of the prompt in its first sample, which may not be among the best.
+        first = min(samples, key=lambda sample: sample.index)
+        of_prompt = {k: v for k, v in first.lists.items() if k.startswith("prompt_")}
+        for rank, sample in enumerate(_likeliest(samples)[: request.sampling.n]):
+            lists, cached = sample.lists | of_prompt, first.cached_tokens
+            self._pass_on(position, replace(sample, index=rank, lists=lists, cached_tokens=cached))
 
     def _pass_on(self, position: int, delta: Delta) -> None:
         asked = self._request.sampling

@@ -1,0 +1,105 @@
+"""One start with everything that needs a setting: an adapter, parsers, formats and a wrap."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from podllm import InvalidRequest
+from tests.support.jobs import COUNT, FRANCE, route, run, texts
+from tests.support.models import SMOL
+from tests.support.process import ROOT
+from tests.support.servers import serve
+
+pytestmark = pytest.mark.engine
+
+CHAT = "/v1/chat/completions"
+CITY = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
+
+
+def make_adapter(folder):
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    random = np.random.default_rng(0)
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.{module}.lora_{half}.weight": (
+            random.normal(0, 0.5, shape).astype(np.float32)
+        )
+        for layer in range(30)
+        for module in config["target_modules"]
+        for half, shape in (("A", (8, 576)), ("B", (576, 8)))
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve(
+        script=ROOT / "examples/guardrail.py",
+        MODEL_NAME=SMOL,
+        MAX_MODEL_LEN=512,
+        LORA_MODULES=f"noisy={make_adapter(tmp_path_factory.mktemp('adapter'))}",
+        ENABLE_AUTO_TOOL_CHOICE=True,
+        TOOL_CALL_PARSER="hermes",
+        REASONING_PARSER="olmo3",
+        # So that a constraint can make this small model think aloud, or call a tool, on cue.
+        STRUCTURED_OUTPUTS_CONFIG='{"enable_in_reasoning": true}',
+        OUTPUT_FORMAT="openai",
+        RAW_OPENAI_OUTPUT=False,
+        ALLOWED_ROUTES=f"{CHAT},/v1/completions,/v1/models",
+    ) as process:
+        yield process
+
+
+def test_an_adapter_answers_by_name_from_the_very_first_job(server):
+    job = {"prompt": COUNT, "temperature": 0, "max_tokens": 5}
+    (adapted,) = texts(run(server, job | {"model": "noisy", "use_openai_format": False}))
+    (body,) = run(server, job | {"model": "noisy"})
+    (plain,) = run(server, job)
+    assert plain["choices"][0]["text"] == " 4, 5"
+    assert body["choices"][0]["text"] == adapted != " 4, 5"
+    assert [model["id"] for model in route(server, "/v1/models")["data"]] == [SMOL, "noisy"]
+
+
+def test_reasoning_and_a_tool_call_are_parsed_whole_and_streamed(server):
+    call = json.dumps({"name": "weather", "arguments": {"city": "Paris"}})
+    said = f"<think>Look it up.</think><tool_call>{call}</tool_call>"
+    body = {"messages": FRANCE, "tools": [WEATHER], "guided_choice": [said], "temperature": 0}
+
+    (choice,) = route(server, CHAT, **body)["choices"]
+    assert choice["finish_reason"] == "tool_calls"
+    assert choice["message"]["reasoning"] == "Look it up."
+    function = choice["message"]["tool_calls"][0]["function"]
+    assert (function["name"], json.loads(function["arguments"])) == ("weather", {"city": "Paris"})
+
+    deltas = [event["choices"][0]["delta"] for event in route(server, CHAT, stream=True, **body)]
+    functions = [call["function"] for delta in deltas for call in delta.get("tool_calls", [])]
+    assert "".join(delta.get("reasoning") or "" for delta in deltas) == "Look it up."
+    assert functions[0]["name"] == "weather"
+    assert json.loads("".join(f.get("arguments", "") for f in functions)) == {"city": "Paris"}
+
+
+def test_native_text_is_raw(server):
+    said = "<think>Easy.</think>Paris"
+    job = {"messages": FRANCE, "guided_choice": [said], "use_openai_format": False}
+    assert texts(run(server, job)) == [said]
+
+
+def test_streams_are_lists_of_events(server):
+    chunks = run(server, {"prompt": COUNT, "temperature": 0, "max_tokens": 5, "stream": True})
+    assert "".join(event["choices"][0]["text"] for chunk in chunks for event in chunk) == " 4, 5"
+
+
+def test_a_route_outside_the_allowed_ones_is_refused(server):
+    with pytest.raises(InvalidRequest, match="ALLOWED_ROUTES"):
+        route(server, "/tokenize", prompt="a")
+
+
+def test_the_guardrail_example_refuses_and_adds_its_system_prompt(server):
+    with pytest.raises(InvalidRequest, match="not allowed"):
+        run(server, {"prompt": "My password is"})
+    body = route(server, CHAT, messages=FRANCE, max_tokens=1, return_prompt_text=True)
+    assert "You are a concise assistant." in body["prompt_text"]

@@ -1,0 +1,119 @@
+"""Models that do something other than continue a text."""
+
+import base64
+import io
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from podllm import InvalidRequest
+from tests.support.jobs import route, run, texts
+from tests.support.servers import serve
+
+pytestmark = pytest.mark.engine
+
+
+def test_embeddings_and_pooling():
+    with serve(MODEL_NAME="sentence-transformers/all-MiniLM-L6-v2") as server:
+        inputs = ["A cat sleeps.", "A kitten naps.", "Interest rates rose."]
+        data = route(server, "/v1/embeddings", input=inputs)["data"]
+        cat, kitten, rates = (np.array(entry["embedding"]) for entry in data)
+        assert cat @ kitten > 0.5 > cat @ rates
+        (pooled,) = route(server, "/pooling", input=inputs[0], task="embed")["data"]
+        assert np.array(pooled["data"]) @ cat == pytest.approx(1, abs=0.02)
+        assert len(route(server, "/v1/embeddings", input=["a"] * 300)["data"]) == 300
+        with pytest.raises(InvalidRequest, match="MAX_SEQUENCES_PER_JOB"):
+            route(server, "/v1/embeddings", input=["a"] * 4097)
+        with pytest.raises(InvalidRequest, match="/v1/embeddings"):
+            run(server, {"prompt": "Hi"})
+
+
+def test_rerank_score_and_classify():
+    with serve(MODEL_NAME="cross-encoder/ms-marco-MiniLM-L6-v2") as server:
+        query = "What is the capital of France?"
+        documents = ["Bananas are yellow.", "Paris is the capital of France."]
+        results = route(server, "/v1/rerank", query=query, documents=documents)["results"]
+        assert [result["index"] for result in results] == [1, 0]
+        wrong, right = route(server, "/v1/score", text_1=query, text_2=documents)["data"]
+        assert right["score"] > wrong["score"]
+        assert route(server, "/classify", input=query)["data"][0]["num_classes"] == 1
+
+
+def test_transcription():
+    # Synthetic speech, made with eSpeak NG: "The weather is nice today."
+    audio = base64.b64encode((Path(__file__).parent / "data/weather.ogg").read_bytes()).decode()
+    path, body = "/v1/audio/transcriptions", {"file": audio, "language": "en", "temperature": 0}
+    with serve(MODEL_NAME="openai/whisper-tiny") as server:
+        text = route(server, path, **body)["text"]
+        assert "weather" in text.lower()
+        parts = route(server, path, stream=True, **body)
+        assert (
+            "".join(part["choices"][0]["delta"]["content"] for part in parts).strip()
+            == text.strip()
+        )
+        assert "weather" in route(server, "/v1/audio/translations", **body)["text"].lower()
+        for bad in ("not base64!", base64.b64encode(b"not audio").decode()):
+            with pytest.raises(InvalidRequest, match=r"(?i)file|audio"):
+                route(server, path, **body | {"file": bad})
+
+
+def png(colour):
+    buffer = io.BytesIO()
+    Image.new("RGB", (64, 64), colour).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def asking_about(url):
+    question = {"type": "text", "text": "What color is this image? Answer in one word."}
+    content = [{"type": "image_url", "image_url": {"url": url}}, question]
+    return {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 4}
+
+
+@pytest.fixture
+def media_host():
+    class Media(BaseHTTPRequestHandler):
+        def do_GET(self):
+            host.reached.append(self.path)
+            self.send_response(302 if self.path == "/hop" else 200)
+            self.send_header("Location", f"http://localhost:{host.server_port}/inside")
+            self.end_headers()
+            self.wfile.write(png("blue"))
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Media) as host:
+        host.reached = []
+        threading.Thread(target=host.serve_forever, daemon=True).start()
+        yield host
+        host.shutdown()
+
+
+def test_images_and_where_they_may_come_from(media_host, tmp_path):
+    (tmp_path / "red.png").write_bytes(png("red"))
+    port = media_host.server_port
+    with serve(
+        MODEL_NAME="HuggingFaceTB/SmolVLM-256M-Instruct",
+        MAX_MODEL_LEN=512,
+        MM_PROCESSOR_KWARGS='{"do_image_splitting": false}',
+        LIMIT_MM_PER_PROMPT='{"image": 1}',
+        SKIP_MM_PROFILING=True,
+        ALLOWED_MEDIA_DOMAINS="127.0.0.1",
+    ) as server:
+        inline = "data:image/png;base64," + base64.b64encode(png("red")).decode()
+        assert "red" in texts(run(server, asking_about(inline)))[0].lower()
+        body = route(server, "/v1/chat/completions", **asking_about(f"http://127.0.0.1:{port}/a"))
+        assert "blue" in body["choices"][0]["message"]["content"].lower()
+
+        for url, why in [
+            (f"http://localhost:{port}/inside", "ALLOWED_MEDIA_DOMAINS"),
+            (f"http://127.0.0.1:{port}/hop", "ALLOWED_MEDIA_DOMAINS"),
+            ((tmp_path / "red.png").as_uri(), "ALLOWED_LOCAL_MEDIA_PATH"),
+            ("data:image/png;base64,AAAA", "image"),
+        ]:
+            with pytest.raises(InvalidRequest, match=why):
+                run(server, asking_about(url))
+            with pytest.raises(InvalidRequest, match=why):
+                route(server, "/v1/chat/completions", **asking_about(url))
+    assert media_host.reached == ["/a", "/hop", "/hop"]
