@@ -24,10 +24,8 @@ def table(model):
 def regenerated(text):
     for model in (NativeInput, Sampling):
         mark = f"<!-- Generated from {model.__name__} by `python -m tests.jobs.reference`. -->\n"
-        text, found = re.subn(
-            re.escape(mark) + r"(\|.*\n)*", lambda _, new=mark + table(model): new + "\n", text
-        )
-        assert found == 1
+        before, after = text.split(mark)
+        text = before + mark + table(model) + "\n" + re.sub(r"\A(\|.*\n)*", "", after)
     return text
 
 

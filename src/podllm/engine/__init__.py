@@ -1,5 +1,6 @@
 """Everything that touches vLLM. Importing this package itself loads nothing heavy."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -29,9 +30,24 @@ def open_engine(
 
     from podllm.engine.prepare import prepare
 
-    args = prepare(settings, environ, findings, clock, before_download=host_checked)
-    with clock.phase("import"):
-        from podllm.engine.load import load
+    with _collector_paused():
+        args = prepare(settings, environ, findings, clock, before_download=host_checked)
+        with clock.phase("import"):
+            from podllm.engine.load import load
     host_checked()
     with load(args, settings, clock) as engine:
         yield engine
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Imports make millions of lasting objects, and searching them is a quarter of their time.
+
+    Freezing them also keeps the forked engine's collector from copying their pages.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

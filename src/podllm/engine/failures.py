@@ -6,15 +6,35 @@ from vllm.entrypoints.serve.exception_handling.error_response import create_erro
 
 from podllm.errors import HostError, InvalidRequest, PodllmError, ServerError, StartupError
 
-_HOST_FAULTS = re.compile(
-    r"free memory on device|available memory on node|no cuda gpus|no nvidia driver|cuda driver"
-    r"|cuda unknown error|busy or unavailable|uncorrectable|\becc\b|nccl error|address already in"
-    r"|error in memory profiling|failed to infer device|input/output error|stale file handle",
-    re.IGNORECASE,
-)
-_TOO_LARGE = re.compile(
-    r"out ?of ?memory|no available memory|kv cache is needed|cannot auto-fit", re.IGNORECASE
-)
+# Words of a cause, whether the fault is the host's, and what to do. The first that matches holds.
+_KNOWN_CAUSES: list[tuple[str, type[StartupError], str]] = [
+    (
+        r"driver on your system is too old|driver version is insufficient|unsupported toolchain"
+        r"|unsupported display driver|forward compatibility was attempted",
+        HostError,
+        "The host's driver is too old for this build of vLLM. Narrow the endpoint's allowed CUDA "
+        "versions, or build the image with an older VLLM_VERSION.",
+    ),
+    (
+        r"free memory on device|available memory on node|error in memory profiling",
+        HostError,
+        "Something else is using this memory. If it belongs there, lower GPU_MEMORY_UTILIZATION "
+        "(on a CPU, VLLM_CPU_KVCACHE_SPACE).",
+    ),
+    (
+        r"no cuda gpus|no nvidia driver|cuda unknown error|busy or unavailable|uncorrectable"
+        r"|nccl error|address already in use|input/output error|stale file handle",
+        HostError,
+        "This looks like a fault of the host.",
+    ),
+    (
+        r"out ?of ?memory|no available memory|kv cache is needed|cannot auto-fit",
+        StartupError,
+        "The model and its KV cache do not fit. Lower MAX_MODEL_LEN or MAX_NUM_SEQS, raise "
+        "GPU_MEMORY_UTILIZATION (on a CPU, VLLM_CPU_KVCACHE_SPACE), use a quantized model, or "
+        "choose a larger GPU or more of them (NUM_GPU_SHARD).",
+    ),
+]
 
 
 def start_failure(cause: str | None) -> StartupError:
@@ -25,13 +45,9 @@ def start_failure(cause: str | None) -> StartupError:
             "out of memory."
         )
     message = f"The engine failed to start. {cause[:2000]}"
-    if _HOST_FAULTS.search(cause):
-        return HostError(message)
-    if _TOO_LARGE.search(cause):
-        message += (
-            "\nThe model does not fit. Lower MAX_MODEL_LEN or MAX_NUM_SEQS, use a quantized model, "
-            "or choose a larger GPU or more of them (NUM_GPU_SHARD)."
-        )
+    for words, kind, advice in _KNOWN_CAUSES:
+        if re.search(words, cause, re.IGNORECASE):
+            return kind(f"{message}\n{advice}")
     return StartupError(message)
 
 
