@@ -62,7 +62,7 @@ def test_a_secret_beside_an_unclosed_quote_is_hidden():
 
 
 def test_what_is_no_secret_stays_readable():
-    text = "org/model 8192 true <|end|> /run/secrets/hf testing"
+    text = "org/model 8192 true <|end|> /run/secrets/hf testing content"
     environ = {
         "TOKENIZER": "org/model",
         "MAX_NUM_BATCHED_TOKENS": "8192",
@@ -70,6 +70,7 @@ def test_what_is_no_secret_stays_readable():
         "HF_OVERRIDES": '{"eos_token": "<|end|>"}',
         "HF_TOKEN_PATH": "/run/secrets/hf",
         "PODLLM_API_KEY": "test",
+        "CUSTOM_CHAT_TEMPLATE": "{% set key = 'content' %}",
         "VLLM_EXTRA_ARGS": "--api-key zq-value --tokenizer org/model",
     }
     assert printed(text, environ).count(text) == 7
@@ -85,3 +86,14 @@ def test_the_level_holds_for_podllm_and_vllm():
         process.wait()
     assert "vLLM is at WARNING" in process.log
     assert "quiet" not in process.log
+
+
+def test_a_spawned_vllm_process_finds_the_plugin_that_hides_secrets():
+    program = (
+        "from importlib.metadata import entry_points\n"
+        "entry_points(group='vllm.general_plugins')['podllm_secrets'].load()()\n"
+        "print('The key is zq-value')"
+    )
+    with Process("-c", program, HF_TOKEN="zq-value") as process:
+        process.wait()
+    assert process.log == "The key is [hidden]\n"

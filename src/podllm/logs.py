@@ -86,7 +86,8 @@ def _pattern() -> re.Pattern[str]:
 
 def _find_secrets(environ: Mapping[str, str]) -> set[str]:
     named = [*environ.items(), *_flags(environ.get("VLLM_EXTRA_ARGS", ""))]
-    texts = [value for _, value in named]
+    # A chat template is code, whose `key = ...` is no secret.
+    texts = [value for name, value in named if not name.lower().endswith("template")]
     with contextlib.suppress(OSError, ValueError):
         texts.append(Path(_bare(environ.get("VLLM_CONFIG_FILE", ""))).read_text())
     found = []
@@ -95,9 +96,7 @@ def _find_secrets(environ: Mapping[str, str]) -> set[str]:
         found += _URL_PASSWORD.findall(text)
     found += [_bare(value) for name, value in named if _SECRET_NAME.search(name)]
     found += [value.removeprefix("Bearer ") for value in found]
-    return {value for value in found if len(value) >= _SHORTEST} - {
-        value for value in found if value.lower() in _NOT_SECRETS
-    }
+    return {text for text in found if len(text) >= _SHORTEST and text.lower() not in _NOT_SECRETS}
 
 
 def _flags(arguments: str) -> Iterator[tuple[str, str]]:

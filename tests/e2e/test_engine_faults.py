@@ -67,16 +67,15 @@ def assert_told(jobs, cause):
     assert json.loads(last_event) == {"error": openai_stream.error}
 
 
+@pytest.fixture(scope="class")
+def running(model):
+    one_slot = {"MAX_NUM_SEQS": 1, "MAX_NUM_BATCHED_TOKENS": 4, "MAX_CONCURRENCY": 4}
+    with started(model, ENGINE_STALL_TIMEOUT=STALL_SECONDS, **one_slot) as running:
+        yield running
+
+
 class TestAnEngineWithOneSlot:
     """The tests share a worker, which the last of them ends."""
-
-    @pytest.fixture(scope="class")
-    def running(self, model):
-        small_steps = {"MAX_NUM_SEQS": 1, "MAX_NUM_BATCHED_TOKENS": 4}
-        with started(
-            model, ENGINE_STALL_TIMEOUT=STALL_SECONDS, MAX_CONCURRENCY=4, **small_steps
-        ) as running:
-            yield running
 
     @pytest.mark.parametrize("uploading", [False, True])
     @pytest.mark.parametrize("job_input", ENDLESS_JOBS[:2])
@@ -160,4 +159,21 @@ def test_sigterm_while_the_engine_loads_takes_no_job_and_leaves_no_process(model
         assert worker.wait() == 0
         assert job.status == "IN_QUEUE"
         assert "Traceback" not in worker.log
+        assert_ended(processes)
+
+
+def test_under_the_sdks_loop_jobs_are_answered_and_a_dead_engine_ends_the_worker(model):
+    with started(model, JOB_LOOP="sdk", MAX_CONCURRENCY=4) as (queue, worker):
+        native, openai = queue.submit_all(
+            [{**SHORT, "stream": True}, {"openai_route": "/v1/completions", "openai_input": SHORT}]
+        )
+        assert native.wait().output[-1]["usage"]["output"] == 2
+        assert openai.wait().output[0]["usage"]["completion_tokens"] == 2
+
+        jobs, queued = run_endless_jobs(queue), queue.submit(SHORT)
+        processes = worker.descendants()
+        engine_of(worker).kill()
+        assert worker.wait() != 0
+        assert [job.error["type"] for job in jobs] == ["server_error"] * 4
+        assert queued.status == "IN_QUEUE"
         assert_ended(processes)

@@ -14,8 +14,9 @@ pytestmark = pytest.mark.engine
 GREEDY = {"max_tokens": 24, "temperature": 0}
 SECRETS = {
     "MY_SERVICE_API_KEY": "zq-service-key",
-    # vLLM logs its configuration at DEBUG, and with it this value.
     "VLLM_EXTRA_ARGS": """--additional-config '{"upload_token": "zq-upload-token"}'""",
+    # The engine's own process logs this setting, and so is made to repeat both secrets.
+    "SERVED_MODEL_NAME": "zq-service-key/zq-upload-token",
 }
 
 
@@ -85,7 +86,7 @@ def test_a_bad_job_fails_alone(queue, worker):
 def test_the_debug_log_shows_no_secret_and_no_prompt(queue, worker):
     job = queue.submit({"prompt": "A private matter", "max_tokens": 2})
     worker.wait_for(f"job={job.id}")
-    assert "'upload_token': '[hidden]'" in worker.log
+    assert "served_model_name=[hidden]/[hidden]" in worker.log
     assert "zq-" not in worker.log
     assert queue.environment["RUNPOD_AI_API_KEY"] not in worker.log
     assert "private matter" not in worker.log
