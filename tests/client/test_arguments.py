@@ -37,6 +37,8 @@ def test_options_that_cannot_work_are_refused_at_once(options, words):
         ("generate", "a", {"top_p": float("nan")}, "top_p"),
         ("generate", "a", {"n": 2, "sampling_params": {"n": 3}}, "twice"),
         ("generate", "a", {"on_error": "ignore"}, "on_error"),
+        ("generate", "a", {"stream": True}, "is a method"),
+        ("generate", "a", {"apply_chat_template": "maybe", "on_error": "return"}, "true or false"),
         ("generate", None, {}, "prompt must be"),
         ("generate", {"a", "b"}, {}, "prompt must be"),
         ("generate", [["a", "b"]], {}, "one prompt"),

@@ -80,6 +80,16 @@ async def test_a_malformed_row_fails_alone():
     assert (type(answers[5].error), answers[5].error.param) == (InvalidRequest, "prompt")
 
 
+async def test_a_refusal_of_every_row_is_heard_long_before_every_row_was_tried():
+    def stop(_position, answer):
+        raise answer.error
+
+    async with scripted(lambda _: failed(InvalidRequest("No such model."))) as endpoint:
+        with pytest.raises(InvalidRequest, match="No such model"):
+            await endpoint.connection.answer(rows(20_000), on_answer=stop)
+    assert len(endpoint.inputs) < 2000
+
+
 @pytest.mark.parametrize(
     "fate", [failed(ServerError("The engine died.")), {"status": "FAILED", "error": "worker lost"}]
 )

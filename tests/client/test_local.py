@@ -3,14 +3,18 @@
 import gc
 import os
 import signal
+import socket
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
 from podllm import Generator, InvalidRequest, ServerError, StartupError, generate
 from podllm.client import LocalEngine
+from podllm.config import with_options
+from podllm.local_child import private_channels
 from tests.client.watching import FAKE_CHILD, LocalChild
 from tests.support.fake_engine import counted
 from tests.support.process import Process
@@ -26,15 +30,13 @@ def leaves_no_process():
 
 
 def assert_private(child):
+    """Return the TCP addresses that it listens on."""
     folder = child.socket.parent.stat()
     assert (stat.S_IMODE(folder.st_mode), folder.st_uid) == (0o700, os.getuid())
-    listeners = [
-        connection.laddr
-        for process in child.processes
-        for connection in process.net_connections("inet")
-        if connection.status == psutil.CONN_LISTEN
-    ]
-    assert listeners == []
+    sockets = [one for process in child.processes for one in process.net_connections("all")]
+    paths = {one.laddr for one in sockets if one.family == socket.AF_UNIX and one.laddr}
+    assert {Path(path).parent for path in paths} == {child.socket.parent}
+    return {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN}
 
 
 def test_the_child_is_private_and_close_leaves_nothing(fake_child, monkeypatch, tmp_path):
@@ -43,7 +45,7 @@ def test_the_child_is_private_and_close_leaves_nothing(fake_child, monkeypatch, 
     monkeypatch.setattr("tempfile.tempdir", str(deep))
     with Generator("fake", hf_token="hf_secret") as llm:
         child = LocalChild()
-        assert_private(child)
+        assert not assert_private(child)
         assert not any("hf_secret" in " ".join(process.cmdline()) for process in child.processes)
         held = llm.stream("stall")
         next(held)
@@ -58,6 +60,20 @@ def test_the_child_is_private_and_close_leaves_nothing(fake_child, monkeypatch, 
             late()
 
 
+@pytest.mark.parametrize(
+    ("options", "on_loopback"),
+    [
+        ({"tensor_parallel_size": 2}, True),
+        ({"distributed_executor_backend": "ray"}, False),
+        ({"nnodes": 2}, False),
+    ],
+)
+def test_only_an_engine_on_several_machines_listens_on_the_network(options, on_loopback):
+    channels = private_channels(with_options({}, options), "/private")
+    assert channels["VLLM_RPC_BASE_PATH"] == "/private"
+    assert ({"VLLM_HOST_IP", "GLOO_SOCKET_IFNAME"} <= channels.keys()) is on_loopback
+
+
 def test_it_outlives_the_thread_that_made_it_but_not_its_last_reference(fake_child):
     with ThreadPoolExecutor(1) as thread:
         llm = thread.submit(Generator, "fake").result()
@@ -65,7 +81,7 @@ def test_it_outlives_the_thread_that_made_it_but_not_its_last_reference(fake_chi
     assert llm.generate("a", max_tokens=2)[0][0].text == counted(2)
     del llm
     gc.collect()
-    child.wait_until_gone()
+    assert child.survivors(timeout=60) == []
 
 
 def test_options_come_from_the_arguments_alone(fake_child, monkeypatch, tmp_path):
@@ -107,7 +123,7 @@ def test_a_killed_child_ends_the_call_that_was_running(fake_child):
         child.process.kill()
         with pytest.raises(ServerError, match="was killed"):
             running.result()
-    child.wait_until_gone()
+    assert child.survivors(timeout=60) == []
 
 
 @pytest.mark.usefixtures("leaves_no_process")
@@ -190,9 +206,9 @@ signal.pause()
     with Process(tmp_path / "script.py") as script:
         assert script.wait_for(r"tokens: (\d+)\ntorch: (\w+)").groups() == ("3", "False")
         child = LocalChild(script.pid)
-        assert_private(child)
+        assert assert_private(child) <= {"127.0.0.1"}  # PyTorch's own, between its ranks.
         script.popen.kill()
-        child.wait_until_gone()
+        assert child.survivors(timeout=60) == []
 
 
 @pytest.mark.engine

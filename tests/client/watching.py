@@ -4,12 +4,14 @@ import asyncio
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from podllm.client.target import Target
 from podllm.client.transport import Transport
+from tests.support.survivors import survivors
 
 FAKE_CHILD = ("-m", "tests.client.fake_child")
 
@@ -55,21 +57,10 @@ class LocalChild(Watcher):
         self.socket = Path(_socket_of(self.process))
         super().__init__(Target("http://localhost", socket_path=str(self.socket)))
 
-    def survivors(self):
-        return [process for process in self.processes if _is_alive(process)]
-
-    def wait_until_gone(self):
-        while self.survivors():
-            psutil.wait_procs(self.survivors(), timeout=0.1)
+    def survivors(self, timeout=0):
+        return survivors(self.processes, timeout)
 
 
 def _socket_of(process):
-    arguments = process.cmdline() if _is_alive(process) else []
-    return arguments[-1] if arguments and arguments[-1].endswith("/api") else None
-
-
-def _is_alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    with suppress(psutil.NoSuchProcess):
+        return next((word for word in process.cmdline() if word.endswith("/api")), None)

@@ -7,6 +7,7 @@ from typing import Any, Self
 from podllm.client.packing import sampling_of
 from podllm.errors import InvalidRequest, StartupError
 from podllm.jobs.names import unknown_name
+from podllm.jobs.request import NativeInput
 from podllm.jobs.sampling import SAMPLING_NAMES, Sampling
 
 _OTHER_ENGINE_NAMES = {
@@ -16,10 +17,8 @@ _OTHER_ENGINE_NAMES = {
     "tensor_parallel": "tensor_parallel_size",
     "load_dtype": "dtype",
 }
-CALL_OPTIONS = SAMPLING_NAMES | {
-    *("sampling_params", "model", "apply_chat_template", "chat_template_kwargs"),
-    *("min_batch_size", "max_batch_size", "batch_size", "batch_size_growth_factor"),
-}
+_SET_BY_THE_METHOD = {"prompt", "messages", "stream", "use_openai_format"}
+CALL_OPTIONS = {*SAMPLING_NAMES, *NativeInput.model_fields, "batch_size"} - _SET_BY_THE_METHOD
 
 
 def engine_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,6 +53,8 @@ class Request:
     @classmethod
     def read(cls, field: str, prompts: Any, options: Mapping[str, Any]) -> Self:
         options = {name: _plain(value) for name, value in options.items()}
+        if "stream" in options:
+            raise InvalidRequest("stream is a method of Generator, not an option.", "stream")
         for name in options:
             if name not in CALL_OPTIONS:
                 raise unknown_name(name, CALL_OPTIONS, "the call's options")

@@ -67,10 +67,12 @@ class Connection:
             report(position, Answer(error=error))
         window = asyncio.Semaphore(_JOBS_PER_CALL)
 
-        async def work(pack: Pack, failures: int = 0) -> None:
+        async def work(pack: Pack) -> None:
             async with window:
-                for rest, its_failures in await self._try_pack(pack, failures, report):
-                    tasks.create_task(work(rest, its_failures))
+                # A first half keeps its place, so a refusal of every row is reported early.
+                while halves := await self._settle(pack, report):
+                    pack, second = halves
+                    tasks.create_task(work(second))
 
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -87,7 +89,7 @@ class Connection:
             try:
                 return await self._run_once(job_input)
             except JobFailed as failure:
-                if not (worth_repeating(failure.error) and await self._may_retry(failures)):
+                if not await self._may_retry(failures, failure.error):
                     return failure.error
             failures += 1
 
@@ -107,9 +109,7 @@ class Connection:
                 return
             except JobFailed as failure:
                 # A new job would not continue the text that the caller has read.
-                if begun or not (
-                    worth_repeating(failure.error) and await self._may_retry(failures)
-                ):
+                if begun or not await self._may_retry(failures, failure.error):
                     raise failure.error from None
             failures += 1
 
@@ -124,29 +124,30 @@ class Connection:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _try_pack(self, pack: Pack, failures: int, report: _Report) -> list[tuple[Pack, int]]:
-        """Report the rows that are settled. Return the rest, with how often each part failed."""
-        try:
-            output = await self._run_once(pack.job_input())
-        except JobFailed as failure:
-            # It was too large or too slow, or one malformed row had it refused.
-            if not worth_repeating(failure.error) and len(pack.rows) > 1:
-                return [(half, failures) for half in pack.halves()]
-            answers = [Answer(error=failure.error) for _ in pack.rows]
-        else:
-            answers = read_answers(output, len(pack.rows))
-            self._warn(output[-1])
-        unlucky = []
-        for row, answer in zip(pack.rows, answers, strict=True):
-            if worth_repeating(answer.error):
-                unlucky.append((row, answer))
+    async def _settle(self, pack: Pack, report: _Report) -> list[Pack]:
+        """Report every row, or return in halves those that are too much for one job."""
+        failures = 0
+        while True:
+            try:
+                output = await self._run_once(pack.job_input())
+            except JobFailed as failure:
+                # It was too large or too slow, or one malformed row had it refused.
+                if not worth_repeating(failure.error) and len(pack.rows) > 1:
+                    return pack.halves()
+                answers = [Answer(error=failure.error) for _ in pack.rows]
             else:
-                report(row[0], answer)
-        if unlucky and await self._may_retry(failures):
-            return [(replace(pack, rows=[row for row, _ in unlucky]), failures + 1)]
-        for (position, _), answer in unlucky:
-            report(position, answer)
-        return []
+                answers = read_answers(output, len(pack.rows))
+                self._warn(output[-1])
+            retry = await self._may_retry(failures, *(answer.error for answer in answers))
+            left = []
+            for row, answer in zip(pack.rows, answers, strict=True):
+                if retry and worth_repeating(answer.error):
+                    left.append(row)
+                else:
+                    report(row[0], answer)
+            if not left:
+                return []
+            pack, failures = replace(pack, rows=left), failures + 1
 
     async def _run_once(self, job_input: Mapping[str, Any]) -> list[Any]:
         async with self._slots, self._open(job_input) as job:
@@ -166,8 +167,10 @@ class Connection:
         finally:
             self._jobs.discard(job)
 
-    async def _may_retry(self, failures: int) -> bool:
-        """Pause before another try, if one is left."""
+    async def _may_retry(self, failures: int, *errors: PodllmError | None) -> bool:
+        """Pause before another try, if one is left and might cure any of these."""
+        if not any(map(worth_repeating, errors)):
+            return False
         if self._transport.target.socket_path:
             # A dying engine fails every job. This raises its cause, so that no row is blamed.
             await self._transport.fetch("GET", "/ping")

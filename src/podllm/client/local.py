@@ -34,8 +34,8 @@ _ALWAYS = {
     "PODLLM_API_KEY": "",
 }
 _FOR_WORKERS_ONLY = {"load_balancer", "job_loop", "on_startup_error", "podllm_api_key"}
-# A socket's path may have about 100 bytes.
-_LONGEST_TEMPORARY_FOLDER = 60
+# A socket's path may have 103 bytes, and vLLM's names take 36 of them.
+_LONGEST_TEMPORARY_FOLDER = 50
 _STOP_PATIENCE = 20
 
 
@@ -115,7 +115,7 @@ class LocalEngine:
 
     def _run(self, variables: dict[str, str]) -> None:
         # -P keeps the caller's own files from shadowing the engine's imports. In a session of its
-        # own, the child does not get the terminal's Ctrl-C, and its processes can be found.
+        # own, the child does not get the terminal's Ctrl-C.
         child = psutil.Popen(
             [sys.executable, "-P", *self._command, str(os.getpid()), self.socket_path],
             stdin=subprocess.PIPE,
@@ -129,7 +129,7 @@ class LocalEngine:
         with contextlib.suppress(BrokenPipeError), child.stdin as orders:
             orders.write(json.dumps(variables).encode())
         code = child.wait()
-        _end_all(child.pid, self._descendants)
+        _end_all(self._descendants)
         listener.join(_STOP_PATIENCE)
         kind = ServerError if self._ready.done() else StartupError
         self._cause = self._cause or kind(_describe_exit(code))
@@ -138,24 +138,18 @@ class LocalEngine:
         with child.stdout as reports:
             for report in reports:
                 if report == b"ready\n":
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        self._descendants += child.children(recursive=True)
                     self._ready.set_result(None)
                 elif report.startswith(b'{"error"'):
                     self._cause = read_error(report)
 
 
-def _end_all(group: int, known: list[psutil.Process]) -> None:
+def _end_all(left: list[psutil.Process]) -> None:
     """Kill what the child left behind, and wait for it: a dying process still holds its GPU."""
-    left = [*known, *(process for process in psutil.process_iter() if _is_in(group, process))]
     deadline = time.monotonic() + _STOP_PATIENCE
     while (left := [process for process in left if _kill(process)]) and time.monotonic() < deadline:
         time.sleep(0.01)
-
-
-def _is_in(group: int, process: psutil.Process) -> bool:
-    try:
-        return os.getpgid(process.pid) == group
-    except OSError:
-        return False
 
 
 def _kill(process: psutil.Process) -> bool:

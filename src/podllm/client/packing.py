@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from podllm import strict_json
 from podllm.errors import InvalidRequest
-from podllm.jobs.casts import OBJECT
-from podllm.jobs.sampling import SAMPLING_NAMES, Sampling, read_sampling
+from podllm.jobs.request import sort_input
+from podllm.jobs.sampling import Sampling, read_sampling
 
 ROWS_PER_JOB = 64
 # Under half of RunPod's limits, which are 10 MB each way.
@@ -107,9 +107,7 @@ def _only_prompt(prompt_field: str, value: Any) -> Any:
     return _only_prompt(prompt_field, value[0])
 
 
-def sampling_of(job_input: Mapping[str, Any]) -> Sampling:
-    nested = job_input.get("sampling_params")
-    return read_sampling(
-        {} if nested is None else OBJECT.read("sampling_params", nested),
-        {name: value for name, value in job_input.items() if name in SAMPLING_NAMES},
-    )
+def sampling_of(options: Mapping[str, Any]) -> Sampling:
+    """Check a job's input, but for its prompt, as an endpoint would."""
+    fields = sort_input({**options, "prompt": "any", "messages": None})
+    return read_sampling(fields.own.sampling_params, fields.parameters)
