@@ -87,7 +87,9 @@ def test_extra_arguments_read_as_on_a_command_line(line, name, text):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_file_keeps_values_as_typed(config_file, encoding):
-    text = "revision: 1.10\r\nmodel: ~\r\nserved-model-name: [a, b]\r\nhf_overrides:\r\n  a: 1\r\n"
+    text = (
+        "revision:\xa01.10\r\nmodel: ~\r\nserved-model-name: [a, b]\r\nhf_overrides:\r\n  a: 1\r\n"
+    )
     options, findings = read(VLLM_CONFIG_FILE=config_file(text, encoding))
     texts = [options.text(n) for n in ("revision", "model", "served_model_name", "hf_overrides")]
     assert (texts, findings) == (["1.10", None, '["a", "b"]', '{"a": 1}'], Findings())

@@ -4,11 +4,14 @@ import hashlib
 import json
 import re
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 from urllib.parse import unquote, urlsplit
+
+from huggingface_hub import constants
 
 TOKEN = "stand-in-hub-token"
 _INFO = re.compile(r"/api/models/(.+?)(?:/revision/(.+))?")
@@ -78,6 +81,15 @@ class Hub:
 
     def downloaded(self):
         return {download.name for download in self.downloads}
+
+
+@contextmanager
+def hub_in_this_process():
+    """The hub's client read `HF_ENDPOINT` when it was imported, so it has to be redirected."""
+    with Hub() as hub:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        with mock.patch.multiple(constants, ENDPOINT=hub.url, HUGGINGFACE_CO_URL_TEMPLATE=template):
+            yield hub
 
 
 class _Handler(BaseHTTPRequestHandler):

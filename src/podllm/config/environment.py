@@ -4,6 +4,7 @@ import io
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from dotenv.main import resolve_variables
@@ -48,7 +49,8 @@ def _assignments(text: str) -> Iterator[tuple[str, str]]:
 def export(environ: Mapping[str, str], hf_token: str | None) -> None:
     """Show `environ` to the libraries, which read the process's variables and forgive nothing."""
     for name, value in environ.items():
-        os.environ.setdefault(name, value)
+        with suppress(ValueError):  # The locale cannot spell it.
+            os.environ.setdefault(name, value)
     if hf_token:
         os.environ["HF_TOKEN"] = hf_token
     for name in [name for name in os.environ if name.startswith(_LIBRARY_PREFIXES)]:

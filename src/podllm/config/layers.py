@@ -33,7 +33,9 @@ def from_config_file(name: str, findings: Findings) -> list[Given]:
     if means_unset(name := clean(name)):
         return []
     try:
-        root = yaml.compose(read_text(Path(name).expanduser()), yaml.SafeLoader)
+        # Text copied from a web page brings no-break spaces, which YAML takes for letters.
+        text = read_text(Path(name).expanduser()).replace(":\xa0", ": ")
+        root = yaml.compose(text, yaml.SafeLoader)
         if root is None:
             return []
         if not isinstance(root, yaml.MappingNode):

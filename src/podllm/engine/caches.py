@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -22,9 +23,10 @@ from pathlib import Path
 
 from podllm.config import Settings
 from podllm.forked import Forked
+from podllm.logs import configure_logging
 from podllm.processes import die_with_parent
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("podllm.engine.caches")
 
 _FOLDERS = {
     "VLLM_CACHE_ROOT": "vllm",
@@ -55,7 +57,9 @@ def restoring(settings: Settings, environ: Mapping[str, str]) -> Iterator[None]:
 def save_in_background(settings: Settings) -> None:
     """Call once the engine is up, from a thread that lasts."""
     if folders := _folders(settings):
-        subprocess.Popen([sys.executable, "-m", __name__, str(os.getpid()), *map(str, folders)])
+        arguments = os.getpid(), settings.log_level, *folders
+        child = subprocess.Popen([sys.executable, "-m", __name__, *map(str, arguments)])
+        threading.Thread(target=child.wait, daemon=True).start()
 
 
 def _folders(settings: Settings) -> tuple[Path, Path] | None:
@@ -88,24 +92,29 @@ def save(local: Path, shelf: Path) -> None:
     saved: set[str] = set()
     with suppress(OSError, tarfile.TarError), tarfile.open(archive) as tar:
         saved = set(tar.getnames())
-    if names <= saved:
-        return
+    try:
+        if not names <= saved:
+            _write(archive, local, names)
+        log.info("The compile cache is up to date: %s", archive)
+    except OSError as error:
+        log.warning("The compile cache cannot be saved, so later starts repeat the work: %s", error)
+
+
+def _write(archive: Path, local: Path, names: set[str]) -> None:
+    archive.parent.mkdir(parents=True, exist_ok=True)
+    for other in archive.parent.glob("*.part"):
+        with suppress(FileNotFoundError):
+            if time.time() - other.stat().st_mtime > _ABANDONED_AFTER:
+                other.unlink()
     part = archive.with_name(f"{archive.name}.{os.urandom(8).hex()}.part")
     try:
-        archive.parent.mkdir(parents=True, exist_ok=True)
-        for other in archive.parent.glob("*.part"):
-            with suppress(FileNotFoundError):
-                if time.time() - other.stat().st_mtime > _ABANDONED_AFTER:
-                    other.unlink()
         with tarfile.open(part, "w", dereference=True) as tar:
             for name in sorted(names):
                 with suppress(FileNotFoundError):  # A library's own temporary file.
                     tar.add(local / name, name)
         part.replace(archive)
-    except OSError as error:
-        log.warning("The compile cache cannot be saved, so later starts repeat the work: %s", error)
-        with suppress(OSError):
-            part.unlink()
+    finally:
+        part.unlink(missing_ok=True)
 
 
 def _files(folder: Path) -> set[str]:
@@ -145,4 +154,5 @@ def _digest(text: str) -> str:
 if __name__ == "__main__":
     die_with_parent(int(sys.argv[1]))
     os.nice(10)
-    save(Path(sys.argv[2]), Path(sys.argv[3]))
+    configure_logging(sys.argv[2], os.environ)
+    save(Path(sys.argv[3]), Path(sys.argv[4]))

@@ -51,8 +51,7 @@ def prepare(
             raise type(error)(redact(error.message)) from None
         if any(located.pending for located in found):
             before_download()
-            with clock.phase("download"):
-                _download(found, clock)
+            fetch_weights(found, clock)
     return review.chosen.args
 
 
@@ -98,7 +97,8 @@ def _import_vllm(findings: Findings, *, needs_device: bool) -> None:
         platforms.current_platform = import_module("vllm.platforms.cpu").CpuPlatform()
 
 
-def _download(found: Sequence[Located], clock: StartupClock) -> None:
+def fetch_weights(found: Sequence[Located], clock: StartupClock) -> None:
+    """Time in which the download moves does not count against the deadline."""
     seen, moved, logged = 0, time.monotonic(), 0.0
 
     def watch(done: int) -> None:
@@ -111,5 +111,5 @@ def _download(found: Sequence[Located], clock: StartupClock) -> None:
             log.info("Downloading: %s of %s", gigabytes(done), gigabytes(download.total))
             logged = now
 
-    with Download(found) as download:
+    with clock.phase("download"), Download(found) as download:
         download.wait(watch)

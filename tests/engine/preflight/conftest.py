@@ -12,7 +12,7 @@ from podllm.engine.preflight.report import make_report
 from podllm.engine.prepare import prepare
 from podllm.forked import in_fork
 from podllm.startup_clock import StartupClock
-from tests.support.hub import Hub
+from tests.support.hub import hub_in_this_process
 
 
 @pytest.fixture(scope="session")
@@ -26,10 +26,7 @@ def parser():
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    with Hub() as hub:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    with hub_in_this_process() as hub:
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         yield hub
 
@@ -44,15 +41,14 @@ def check(parser, fast_model, hub):
 def prepared(parser, fast_model, hub):
     """What `look` sees of the arguments and the warnings of a start."""
 
-    def run(look, timeout=400, **variables):
+    def run(look, **variables):
         def start():
             environ, findings, clock = (
                 {"MODEL_NAME": fast_model, **variables},
                 Findings(),
                 StartupClock(),
             )
-            with clock.deadline(timeout):
-                return look(prepare(Settings.from_env(environ, findings), environ, findings, clock))
+            return look(prepare(Settings.from_env(environ, findings), environ, findings, clock))
 
         return in_fork(start)
 

@@ -37,6 +37,7 @@ def gpus(parser, monkeypatch):
         ({}, {"QUANTIZATION": "bitsandbytes"}, ["QUANTIZATION", "vllm-bnb-plugin"]),
         ({}, {"MODEL_NAME": "org/model-GGUF:Q4_K_M"}, ["MODEL_NAME", "vllm-gguf-plugin"]),
         ({}, {"QUANTIZATION": "awk"}, ["QUANTIZATION", "Did you mean awq?"]),
+        ({}, {"ALLOWED_ROUTES": "v1/models"}, ["ALLOWED_ROUTES", "Did you mean /v1/models?"]),
         ({}, {"LOAD_FORMAT": "zip"}, ["LOAD_FORMAT must be one of"]),
         ({}, {"MAX_NUM_SEQS": "64", "MAX_NUM_BATCHED_TOKENS": "8"}, ["MAX_NUM_BATCHED_TOKENS (8)"]),
         ({}, {"ROPE_SCALING": '{"factor": 2}'}, ["ROPE_SCALING", "rope_type"]),

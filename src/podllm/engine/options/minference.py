@@ -4,6 +4,7 @@ import logging
 from argparse import Namespace
 from collections.abc import Callable
 from importlib.util import find_spec
+from inspect import signature
 from typing import Any
 
 from podllm.config import Findings
@@ -55,7 +56,10 @@ class WorkerExtension:
 
         def patch_and_run() -> None:
             self.get_model().apply(_patcher(model_name))
-            self.model_runner._dummy_run(_TRIAL_TOKENS, force_attention=True)
+            run = self.model_runner._dummy_run
+            # The older of vLLM's two runners skips attention in a trial, unless told not to.
+            told = {name: True for name in signature(run).parameters if name == "force_attention"}
+            run(_TRIAL_TOKENS, **told)
 
         return _failure_of(patch_and_run)
 

@@ -40,7 +40,7 @@ class Review:
     def check_files(self, found: Sequence[Located]) -> bool:
         """The quick checks. Returns whether vLLM can be asked about the model."""
         use_local_paths(self.chosen, found, self._settings)
-        check_serving(self.chosen, self._findings)
+        check_serving(self.chosen, self._settings, self._findings)
         check_disk(found, self._findings)
         hardware.check_download_time(bytes_to_fetch(found), self._findings)
         before = len(self._findings.errors)

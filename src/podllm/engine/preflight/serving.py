@@ -1,4 +1,4 @@
-"""The chat template, the parsers and the adapters."""
+"""The routes, the chat template, the parsers and the adapters."""
 
 import argparse
 import json
@@ -12,14 +12,20 @@ from vllm.exceptions import VLLMValidationError
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
-from podllm.config import Findings
+from podllm.config import Findings, Settings
 from podllm.config.names import hint
 from podllm.engine.options.parser import Chosen, cli_args
+from podllm.jobs.routes import OFFERED
 
 _BAD_ARGUMENTS = (TypeError, ValueError, VLLMValidationError)
 
 
-def check_serving(chosen: Chosen, findings: Findings) -> None:
+def check_serving(chosen: Chosen, settings: Settings, findings: Findings) -> None:
+    for route in settings.allowed_routes or ():
+        if route not in OFFERED:
+            findings.error(
+                f"ALLOWED_ROUTES has {route!r}, which is not offered.{hint(route, OFFERED)}"
+            )
     _check_template(chosen, findings)
     _check_parsers(chosen, findings)
     _fit_adapter_rank(chosen, findings)
