@@ -23,8 +23,14 @@ EVERYTHING = [*SHARDS, "pytorch_model.bin", "training_args.bin", "onnx/model.saf
         (
             ["model.safetensors", "2_Dense/model.safetensors", "2_Dense/pytorch_model.bin"],
             {},
-            ["model.safetensors", "2_Dense/model.safetensors"],
+            ["2_Dense/model.safetensors", "model.safetensors"],
         ),
+        (
+            ["pytorch_model.bin", "sparse_linear.pt", "ema.pt"],
+            {},
+            ["pytorch_model.bin", "sparse_linear.pt"],
+        ),
+        (["sparse_linear.pt"], {}, []),
     ],
 )
 def test_the_weights_are_those_that_vllm_will_load(tmp_path, names, traits, loaded):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from podllm.errors import HostError, StartupError
@@ -8,6 +10,9 @@ pytestmark = pytest.mark.engine
 
 WIDE = {"num_attention_heads": 12, "num_key_value_heads": 4, "hidden_size": 768}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}
+MISTRAL = {"dim": 64, "n_layers": 2, "n_heads": 1, "n_kv_heads": 1, "head_dim": 64}
+MISTRAL |= {"hidden_dim": 128, "norm_eps": 1e-5, "vocab_size": 49152, "max_position_embeddings": 64}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True}
 
 
 @pytest.fixture
@@ -66,6 +71,22 @@ def test_a_fetched_model_is_a_folder_served_under_its_name(prepared, hub, fast_m
     assert files_of(args.model) == files_of(fast_model)
     assert (args.served_model_name, args.safetensors_load_strategy) == (["org/model"], "prefetch")
     assert prepared(lambda args: args.safetensors_load_strategy, **volume) is None
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"quantization_config": AWQ}, {"quantization_config": GPTQ}, {"torch_dtype": None}, None],
+)
+def test_what_vllm_would_read_from_the_weights_is_not_missed_before_they_come(
+    check, hub, model_with, config
+):
+    files = files_of(model_with(**config or {}))
+    if config is None:
+        del files["config.json"]
+        files["consolidated.safetensors"] = files.pop("model.safetensors")
+        files["params.json"] = json.dumps(MISTRAL).encode()
+    hub.publish("org/model", files)
+    assert check(MODEL_NAME="org/model")["errors"] == []
 
 
 def test_an_outage_with_nothing_cached_is_the_hosts_fault(prepared, hub, monkeypatch):

@@ -22,7 +22,12 @@ _ADAPTER_PATTERNS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_
 _TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|openvino).*")
 _SHARD = re.compile(r"(.*-)\d{5}-of-(\d{5,6})(\.\w+)")
 _SMALL_KINDS = {".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".spm", ".yaml", ".codes"}
-_MODULE_FOLDER = re.compile(r"\d+_\w+")  # A sentence-transformers layer, such as 2_Dense.
+# What a few architectures read besides their main weights, sentence-transformers' layers first.
+_SIDE_WEIGHTS = re.compile(
+    r"(\d+_\w+|adapters/[\w-]+|\w+-lora|\w+_tokenizer|whisper-[\w-]+|transformer|vision_encoder)"
+    r"/([^/]+\.safetensors|pytorch_model\.bin)"
+    r"|(sparse_linear|colbert_linear|mask_embedding)\.pt|joint_head\.safetensors"
+)
 _OTHER_RUNTIMES = re.compile(r"original|metal|onnx|openvino|coreml|runs|checkpoint-\d+|\..*")
 _TOKENIZERS = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.model.v*", "*tiktoken*")
 
@@ -46,10 +51,12 @@ def weight_files(wanted: Wanted, names: Collection[str], folder: Path | None) ->
     """The weights that will be loaded, present or not. `folder` holds their index, if any."""
     if not needs_weights(wanted):
         return []
+    side = _side_weights(names)
     top = [
         name
         for name in names
         if "/" not in name
+        and name not in side
         and not _TRAINING_STATE.fullmatch(name)
         and not any(fnmatch(name, pattern) for pattern in wanted.ignore_patterns)
     ]
@@ -58,8 +65,9 @@ def weight_files(wanted: Wanted, names: Collection[str], folder: Path | None) ->
         if matches := [name for name in top if fnmatch(name, pattern)]:
             listed = _indexed(pattern, folder) if folder else set()
             chosen = listed if listed & set(matches) else _with_all_shards(matches)
-            return sorted(chosen) + _module_weights(names)
-    return []
+            return sorted(chosen | side)
+    # A model laid out as a pipeline has nothing at the top.
+    return sorted(side) if any(name.startswith("transformer/") for name in side) else []
 
 
 def _indexed(pattern: str, folder: Path) -> set[str]:
@@ -85,14 +93,12 @@ def _with_all_shards(names: list[str]) -> set[str]:
     }
 
 
-def _module_weights(names: Collection[str]) -> list[str]:
-    chosen: dict[str, str] = {}
-    for file in ("pytorch_model.bin", "model.safetensors"):
-        for name in names:
-            module, _, rest = name.partition("/")
-            if rest == file and _MODULE_FOLDER.fullmatch(module):
-                chosen[module] = name
-    return sorted(chosen.values())
+def _side_weights(names: Collection[str]) -> set[str]:
+    side = {name for name in names if _SIDE_WEIGHTS.fullmatch(name)}
+    safe = {PurePosixPath(name).parent for name in side if name.endswith(".safetensors")}
+    return {
+        name for name in side if not (name.endswith(".bin") and PurePosixPath(name).parent in safe)
+    }
 
 
 def is_mistral_format(weights: Collection[str]) -> bool:
@@ -112,8 +118,8 @@ def has_tokenizer(names: Collection[str]) -> bool:
 
 
 def list_folder(folder: Path) -> list[str]:
-    """Two levels deep. A link whose target is gone does not count."""
-    paths = [*folder.glob("*"), *folder.glob("*/*")]
+    """As deep as weights lie. A link whose target is gone does not count."""
+    paths = [*folder.glob("*"), *folder.glob("*/*"), *folder.glob("adapters/*/*")]
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 

@@ -27,6 +27,10 @@ from podllm.errors import StartupError
 from podllm.forked import in_fork
 
 _UNSUPPORTED = re.compile(r"are not supported for now|does not recognize this architecture")
+_MISTRAL_FILES = {
+    "config_format": ("params.json",),
+    "tokenizer_mode": ("tekken.json", "tokenizer.model.v*"),
+}
 
 
 def fit_to_model(chosen: Chosen, model: Located, rope: dict[str, Any], findings: Findings) -> Any:
@@ -63,8 +67,12 @@ def rehearse(chosen: Chosen, model: Located) -> None:
 
 
 def _engine_args(chosen: Chosen, model: Located, **changes: Any) -> Any:
-    if model.pending and is_mistral_format(model.weights) and "config_format" not in chosen.given:
-        changes["config_format"] = "mistral"  # vLLM tells by the weights, which are not here yet.
+    # vLLM tells Mistral's own format by the weights, which are not here yet.
+    if model.pending and is_mistral_format(model.weights):
+        for name, patterns in _MISTRAL_FILES.items():
+            present = any(path for pattern in patterns for path in Path(model.path).glob(pattern))
+            if present and getattr(chosen.args, name) == "auto":
+                changes[name] = "mistral"
     values = {**copy.deepcopy(vars(chosen.args)), **changes}
     return AsyncEngineArgs.from_cli_args(argparse.Namespace(**values))
 
