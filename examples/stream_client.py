@@ -34,7 +34,7 @@ def call(url: str, key: str, body: object = None) -> Any:
 def stream(url: str, key: str, prompt: str, max_tokens: int = 64) -> Iterator[str]:
     job_input = {
         "prompt": prompt,
-        "sampling_params": {"max_tokens": max_tokens, "temperature": 0},
+        "sampling_params": {"max_tokens": max_tokens, "temperature": 0, "repetition_penalty": 1.2},
         "stream": True,
         "use_openai_format": False,
     }

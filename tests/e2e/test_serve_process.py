@@ -1,101 +1,22 @@
-"""`podllm serve` and load-balancer mode as whole processes, with the fake engine."""
+"""`podllm serve` as a whole process, with the fake engine."""
 
-import asyncio
 import json
 import os
 import signal
 import socket
-from contextlib import contextmanager
 
-import aiohttp
-import httpx
 import openai
 import pytest
 
+from tests.endpoint.callers import connect, job, send_crowd, text_of
 from tests.support.fake_engine import counted
-from tests.support.process import READY, Process
+from tests.support.process import Process
 from tests.support.servers import FAKE, serve
 from tests.support.survivors import survivors
 
 
-def job(prompt, tokens=3, **fields):
-    return {"input": {"prompt": prompt, "max_tokens": tokens, **fields}}
-
-
-def text_of(chunks):
-    return "".join(chunk["choices"][0]["text"] for chunk in chunks)
-
-
-def connect(server):
-    port = server.wait_for(r"Listening on http://\S+:(\d+)")[1]
-    return httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120)
-
-
-def wait_for_status(http, path, status):
-    while http.get(path).status_code != status:
-        pass
-
-
-@pytest.fixture
-def gate(tmp_path):
-    """The fake engine loads until this is written to."""
-    os.mkfifo(tmp_path / "gate")
-    return tmp_path / "gate"
-
-
-@contextmanager
-def load_balancer(**variables):
-    """Yield the process, a client of its routes and one of its health port."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    variables |= {"LOAD_BALANCER": "true", "PORT": 0, "PORT_HEALTH": port}
-    with (
-        Process(*FAKE, "handler", **variables) as server,
-        connect(server) as http,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as health,
-    ):
-        yield server, http, health
-
-
 async def test_2000_jobs_from_200_clients_all_end_correctly(fake_server):
-    async def by_runsync(http, tokens):
-        async with http.post("/runsync", json=job("Hi", tokens)) as response:
-            return text_of((await response.json())["output"])
-
-    async def by_polling(http, tokens):
-        async with http.post("/run", json=job("Hi", tokens, stream=True)) as response:
-            path = f"/stream/{(await response.json())['id']}"
-        chunks = []
-        while True:
-            async with http.get(path) as response:
-                news = await response.json()
-            chunks += [item["output"] for item in news["stream"]]
-            if news["status"] not in ("IN_QUEUE", "IN_PROGRESS") and not news["stream"]:
-                assert news["status"] == "COMPLETED"
-                return text_of(chunks)
-
-    async def by_sse(http, tokens):
-        body = {"prompt": "Hi", "max_tokens": tokens, "stream": True}
-        async with http.post("/v1/completions", json=body) as response:
-            *events, done = (await response.text()).strip().split("\n\n")
-        assert done == "data: [DONE]"
-        return text_of(json.loads(event.removeprefix("data:")) for event in events)
-
-    async def client(number):
-        async with aiohttp.ClientSession(fake_server.url) as http:
-            for turn in range(number, number + 10):
-                ask, tokens = (by_runsync, by_polling, by_sse)[turn % 3], 1 + turn % 23
-                assert await ask(http, tokens) == counted(tokens)
-
-    async def count_jobs():
-        async with aiohttp.request("GET", f"{fake_server.url}/health") as response:
-            return (await response.json())["jobs"]
-
-    before = await count_jobs()
-    await asyncio.gather(*map(client, range(200)))
-    after = await count_jobs()
-    assert after["completed"] - before["completed"] == 2000
-    assert after["failed"] == before["failed"]
+    await send_crowd(fake_server.url, lambda _client, tokens: ({}, counted(tokens)))
 
 
 def test_slow_and_vanished_clients_do_not_keep_the_only_slot():
@@ -173,38 +94,12 @@ def test_ctrl_c_delivers_the_running_job_and_leaves_no_process():
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 0), (signal.SIGKILL, -9)])
-def test_a_signal_during_the_load_leaves_no_process(gate, tmp_path, number, code):
-    variables = {"FAKE_LOAD_GATE": gate, "TMPDIR": tmp_path}
+def test_a_signal_during_the_load_leaves_no_process(tmp_path, number, code):
+    os.mkfifo(tmp_path / "gate")
+    variables = {"FAKE_LOAD_GATE": tmp_path / "gate", "TMPDIR": tmp_path}
     with Process(*FAKE, "serve", "--port", 0, **variables) as server, connect(server) as http:
         assert http.get("/ping").status_code == 204
         (child,) = server.descendants()
         server.popen.send_signal(number)
         assert server.wait() == code
         assert not survivors([child])
-
-
-def test_a_load_balancer_sees_loading_then_ready_then_dead(gate):
-    with load_balancer(FAKE_LOAD_GATE=gate, HEALTH_CHECK_PATH="/up") as (server, http, health):
-        assert health.get("/up").status_code == 204
-        assert health.post("/run", json=job("Hi")).status_code == 404
-        early = http.post("/run", json=job("Hi", metadata="x" * 15_000_000)).json()
-        assert http.get(f"/status/{early['id']}").json()["status"] == "IN_QUEUE"
-
-        gate.write_text("")
-        server.wait_for(READY)
-        wait_for_status(health, "/up", 200)
-        assert text_of(http.get(f"/status/{early['id']}?wait=60000").json()["output"]) == counted(3)
-        assert "fake_requests_running" in http.get("/metrics").text
-
-        assert "engine died" in http.post("/runsync", json=job("die")).json()["error"]
-        wait_for_status(health, "/up", 503)
-        assert "engine died" in http.get("/v1/models").json()["error"]["message"]
-
-
-def test_a_load_balancers_callers_get_the_cause_of_a_failed_start():
-    with load_balancer(MAX_CONCURRENCY="many") as (_, http, health):
-        response = http.post("/v1/completions", json={"prompt": "Hi"})
-        assert response.status_code == health.get("/ping").status_code == 503
-        assert response.json()["error"]["type"] == "startup_error"
-        assert "MAX_CONCURRENCY" in response.json()["error"]["message"]
-        assert "MAX_CONCURRENCY" in http.post("/runsync", json=job("Hi")).json()["error"]
