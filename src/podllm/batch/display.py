@@ -44,8 +44,8 @@ class Display:
         if self._on_terminal:
             self._bar.stop()
 
-    def start(self) -> None:
-        self._started = time.monotonic()
+    def start(self, seconds_ago: float) -> None:
+        self._started = time.monotonic() - seconds_ago
         if self._on_terminal:
             self._bar.start()
 

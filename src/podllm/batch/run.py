@@ -71,12 +71,12 @@ def _run(options: Options, progress: Progress) -> int:
 
 
 def _answer(
-    options: Options, data: DataSet, saved: SavedRows, on_ready: Callable[[], None], save: Save
+    options: Options, data: DataSet, saved: SavedRows, on_ready: Callable[[float], None], save: Save
 ) -> None:
     async def through(connection: Connection) -> None:
         groups = unsaved_groups(data.rows(), saved, options.batch_size)
         async with connection:
-            on_ready()
+            on_ready(0)
             await answer_groups(connection, groups, options.defaults, options.jobs_at_once, save)
 
     if options.instances:

@@ -1,0 +1,96 @@
+"""`podllm batch` on real vLLM. Every way of running it gives the same greedy answers."""
+
+import pytest
+
+from tests.batch.harness import REAL_BATCH, SOME_SAVED, Batch, engines, generated_tokens, isolated
+from tests.support.servers import serve
+from tests.support.survivors import survivors
+
+pytestmark = pytest.mark.engine
+
+TOKENS = 12
+ROWS = [
+    f"Row {number} says" if number % 4 else {"messages": [{"role": "user", "content": f"{number}"}]}
+    for number in range(96)
+]
+SAMPLING = ("--temperature", 0, "--max-tokens", TOKENS, "--ignore-eos", "--return-token-ids")
+SMALL_WINDOW = ("--batch-size", 2, "--window", 4)
+
+
+@pytest.fixture(scope="module")
+def local(fast_model):
+    return ("--model", fast_model, "--dtype", "float32", "--max-model-len", 256, *SAMPLING)
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory, local):
+    batch = Batch(tmp_path_factory.mktemp("plain"), ROWS, *local, command=REAL_BATCH)
+    with batch.start() as process:
+        process.wait_for(SOME_SAVED)
+        started = process.descendants()
+        assert process.wait() == 0, process.log
+    assert not survivors(started, timeout=0)
+    results = batch.results()
+    assert len({result["output"][0] for result in results}) > len(ROWS) / 4
+    return results
+
+
+def test_a_killed_and_resumed_run_agrees(tmp_path, local, plain):
+    batch = Batch(tmp_path, ROWS, *local, *SMALL_WINDOW, command=REAL_BATCH)
+    with batch.start() as process:
+        process.wait_for(SOME_SAVED)
+        started = process.descendants()
+        process.popen.kill()
+        assert not survivors(started)
+    saved = batch.saved()
+    assert 0 < saved < len(ROWS)
+    assert generated_tokens(batch.run()) == (len(ROWS) - saved) * TOKENS
+    assert batch.results() == plain
+
+
+class TestOnAnEndpoint:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def endpoint(cls, fast_model, plain):
+        with serve(MODEL_NAME=fast_model, DTYPE="float32", MAX_MODEL_LEN=256) as server:
+            yield ("--endpoint", server.url, *SAMPLING)
+
+    def test_the_run_agrees(self, tmp_path, plain, endpoint):
+        batch = Batch(tmp_path, ROWS, *endpoint, command=REAL_BATCH)
+        batch.run()
+        assert batch.results() == plain
+
+    def test_openai_lines_agree(self, tmp_path, plain, endpoint):
+        rows = [
+            {"custom_id": "chat", "url": "/v1/chat/completions", "body": ROWS[0]},
+            {"custom_id": "text", "url": "/v1/completions", "body": {"prompt": ROWS[1]}},
+        ]
+        batch = Batch(tmp_path, rows, *endpoint, command=REAL_BATCH)
+        batch.run()
+        chat, text = (result["response"]["body"]["choices"][0] for result in batch.results())
+        assert [chat["token_ids"], text["token_ids"]] == [row["token_ids"][0] for row in plain[:2]]
+
+    def test_of_2000_rows_with_logprobs_only_the_one_too_long_fails(self, tmp_path, endpoint):
+        rows = [f"Row {number}" if number != 1234 else "word " * 300 for number in range(2000)]
+        batch = Batch(tmp_path, rows, *endpoint, "--logprobs", 5, command=REAL_BATCH)
+        batch.run(expect=1)
+
+        results = batch.results()
+        assert [result["input"] for result in results] == rows
+        too_long = results.pop(1234)["error"]
+        assert too_long["type"] == "invalid_request_error"
+        assert "256" in too_long["message"]
+        for result in results:
+            assert [len(top) for top in result["top_logprobs"][0]] == [5] * TOKENS
+
+
+def test_a_run_on_two_ray_actors_agrees(tmp_path, local, plain):
+    flags = (*local, *SMALL_WINDOW, "--instances", 2)
+    batch = Batch(tmp_path, ROWS, *flags, command=isolated(*REAL_BATCH))
+    with batch.start() as process:
+        process.wait_for(SOME_SAVED)
+        its_engines = engines(process)
+        assert process.wait() == 0, process.log
+    assert len(its_engines) == 2
+    assert not survivors(its_engines)
+    assert batch.results() == plain

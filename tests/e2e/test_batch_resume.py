@@ -1,0 +1,100 @@
+"""However a batch is stopped, the same command finishes it, and redoes nothing that was saved."""
+
+import json
+import resource
+import shutil
+import signal
+
+import psutil
+import pytest
+
+from tests.batch.harness import SOME_SAVED, Batch, engines, generated_tokens
+from tests.support.fake_engine import counted
+from tests.support.process import ROOT
+from tests.support.survivors import survivors
+
+TOKENS = 10
+PROMPTS = [f"slow {number}" for number in range(120)]
+
+
+@pytest.fixture
+def batch(tmp_path):
+    return Batch(tmp_path, PROMPTS, "--max-tokens", TOKENS, "--batch-size", 2, "--window", 8)
+
+
+def assert_resumes(batch):
+    saved = batch.saved()
+    assert 0 < saved < len(PROMPTS)
+    assert not batch.output.exists()
+    log = batch.run(MAX_NUM_SEQS=7)
+    assert generated_tokens(log) == (len(PROMPTS) - saved) * TOKENS
+    answers = [(result["input"], result["output"]) for result in batch.results()]
+    assert answers == [(prompt, [counted(TOKENS)]) for prompt in PROMPTS]
+    assert not batch.progress.exists()
+
+
+@pytest.mark.parametrize(
+    ("stop", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
+)
+def test_after_a_signal(batch, stop, code):
+    with batch.start() as process:
+        process.wait_for(SOME_SAVED)
+        started = process.descendants()
+        process.popen.send_signal(stop)
+        assert process.wait() == code, process.log
+        assert not survivors(started, timeout=60)
+    assert ("The same command resumes." in process.log) == (stop != signal.SIGKILL)
+    assert_resumes(batch)
+
+
+def test_after_the_engine_died(batch):
+    with batch.start() as process:
+        process.wait_for(SOME_SAVED)
+        engines(process)[0].kill()
+        assert process.wait() == 2, process.log
+    assert "engine was killed" in process.log
+    assert_resumes(batch)
+
+
+def test_after_the_disk_was_full(batch):
+    with batch.start() as process:
+        process.wait_for(SOME_SAVED)
+        room = batch.progress.stat().st_size + 1000
+        psutil.Process(process.pid).rlimit(resource.RLIMIT_FSIZE, (room, room))
+        assert process.wait() == 2, process.log
+    assert f"Cannot write {batch.progress}" in process.log
+    assert_resumes(batch)
+
+
+def test_a_slow_row_keeps_no_later_one_from_being_saved(tmp_path):
+    batch = Batch(tmp_path, ["stall", "quick"], "--max-tokens", 2, "--batch-size", 1)
+    with batch.start() as process:
+        process.wait_for(SOME_SAVED)
+    assert json.loads(batch.progress.read_bytes().splitlines()[1])["index"] == 1
+
+
+@pytest.fixture
+def version_1(tmp_path):
+    """Progress in the first format, torn in its last line. These files must never change."""
+    batch = Batch(tmp_path, [], "--model", "fake", "--dtype", "float32", "--max-tokens", 2)
+    shutil.copytree(ROOT / "tests/batch/fixtures/version_1", tmp_path, dirs_exist_ok=True)
+    return batch
+
+
+def test_a_version_1_progress_file_resumes(version_1):
+    log = version_1.run(expect=1)
+    outputs = [result.get("output") for result in version_1.results()]
+    assert outputs == [[" saved 0"], [counted(2)], None, [" saved 3"], [counted(2)]]
+    assert "4 answered, 1 failed" in log
+
+
+def test_a_changed_input_or_option_is_not_mixed_in(version_1):
+    before = version_1.progress.read_bytes()
+    assert "temperature was unset and is now 0.5" in version_1.run(expect=2, TEMPERATURE=0.5)
+    assert "max_model_len was unset" in version_1.run(expect=2, MAX_MODEL_LEN=99)
+    version_1.input.write_text(version_1.input.read_text().replace("zero", "nil"))
+    assert "a different input" in version_1.run(expect=2)
+    assert version_1.progress.read_bytes() == before
+
+    version_1.run("--overwrite", expect=1)
+    assert version_1.results()[0]["output"] == [counted(2)]
