@@ -91,7 +91,7 @@ async def test_the_execution_timeout_counts_from_the_take_and_stops_the_job(rig)
 
 async def test_the_ttl_ends_a_job_that_waits_and_one_that_runs(rig):
     running = await rig.start_job(policy={"ttl": 1500})
-    waiting = await rig.submit(policy={"ttl": 1})
+    waiting = await rig.submit(policy={"ttl": "1"})
     for job_id in (waiting, running["id"]):
         report = await rig.ended(job_id)
         assert report["status"] == "TIMED_OUT"

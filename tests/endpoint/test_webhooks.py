@@ -21,7 +21,7 @@ async def receiver():
     """Answers with its `statuses` in turn, and keeps what it got in `calls`."""
 
     async def receive(request):
-        server.calls.put_nowait(await request.json())
+        server.calls.put_nowait(await request.json() if request.body_exists else None)
         status = next(server.statuses)
         return web.Response(status=status, headers={"Location": "/moved"})
 
@@ -53,7 +53,8 @@ async def test_a_webhook_gets_what_status_says_however_the_job_ended(rig, receiv
 
 
 @pytest.mark.parametrize(
-    ("statuses", "tries"), [([204], 1), ([500, 200], 2), ([404, 503, 500], 3), ([307, 200], 2)]
+    ("statuses", "tries"),
+    [([204], 1), ([500, 200], 2), ([404, 503, 500], 3), ([307, 200], 2), ([302, 200, 200], 3)],
 )
 async def test_a_webhook_is_tried_three_times_at_most(receiver, caplog, statuses, tries):
     receiver.statuses = itertools.chain(statuses, itertools.repeat(200))

@@ -1,17 +1,17 @@
 """The body of `/run` and `/runsync`."""
 
 import json
-import reprlib
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from podllm.endpoint.bodies import Fields
 from podllm.errors import InvalidRequest
+from podllm.jobs.casts import number, show
 
 _WEEK_MS = 7 * 24 * 3600 * 1000
 
-Milliseconds = Annotated[float, Field(gt=0, le=_WEEK_MS, strict=True)]
+Milliseconds = Annotated[float, number(1, _WEEK_MS)]
 
 
 class Policy(BaseModel):
@@ -57,4 +57,6 @@ def read_submission(body: Fields) -> Submission:
         model = Policy if len(problem["loc"]) > 1 else Submission
         known = ", ".join(model.model_fields)
         raise InvalidRequest(f"{param} is not known here. The known fields are {known}.", param)
-    raise InvalidRequest(f"{param}: {problem['msg']}, got {reprlib.repr(problem['input'])}.", param)
+    if problem["type"] == "value_error":
+        raise InvalidRequest(f"{param} {problem['ctx']['error']}.", param)
+    raise InvalidRequest(f"{param}: {problem['msg']}, got {show(problem['input'])}.", param)

@@ -61,6 +61,8 @@ class Webhooks:
                 guarded_session(self.rule) as session,
                 session.post(url, data=body, headers=headers, timeout=_TRY_TIMEOUT) as response,
             ):
+                if response.method != "POST":
+                    return "a redirect dropped the body"
                 return None if 200 <= response.status < 300 else f"status {response.status}"
         except InvalidRequest as refusal:
             return refusal.message
