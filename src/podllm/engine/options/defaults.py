@@ -14,6 +14,7 @@ from podllm.engine.options.parser import Chosen
 
 AUTO_LENGTH = -1
 _CPU_CACHE_GIGABYTES = "2"
+_CPU_BLOCK = 32
 
 
 def apply_defaults(chosen: Chosen, settings: Settings, findings: Findings) -> None:
@@ -25,9 +26,7 @@ def apply_defaults(chosen: Chosen, settings: Settings, findings: Findings) -> No
     if args.lora_modules:
         chosen.override("enable_lora", True)
     if platforms.current_platform.is_cpu():
-        chosen.default("enforce_eager", True)
-        if args.kv_cache_memory_bytes is None:
-            os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", _CPU_CACHE_GIGABYTES)
+        _suit_cpu(chosen, findings)
 
     structured = args.structured_outputs_config
     if structured.backend == "auto":
@@ -38,6 +37,20 @@ def apply_defaults(chosen: Chosen, settings: Settings, findings: Findings) -> No
             f"{chosen.source('structured_outputs_config')} picks {structured.backend}, which "
             "refuses some jobs (json_object, grammars) that xgrammar and guidance answer."
         )
+
+
+def _suit_cpu(chosen: Chosen, findings: Findings) -> None:
+    chosen.default("enforce_eager", True)
+    if chosen.args.kv_cache_memory_bytes is None:
+        os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", _CPU_CACHE_GIGABYTES)
+    # RunPod's form sends 16, which suits a GPU and stops the CPU back end's start.
+    if (chosen.args.block_size or 0) % _CPU_BLOCK:
+        findings.warn(
+            f"{chosen.source('block_size')}={chosen.args.block_size} is ignored on a CPU, "
+            f"where it must be a multiple of {_CPU_BLOCK}."
+        )
+        chosen.args.block_size = None
+        del chosen.given["block_size"]
 
 
 def use_local_paths(chosen: Chosen, found: Sequence[Located], settings: Settings) -> None:
