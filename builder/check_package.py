@@ -47,24 +47,23 @@ def serving(podllm: Path, folder: Path) -> Iterator[str]:
             server.communicate()
 
 
-def check_with_engine(source: str, client_python: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        programs = new_environment(folder / "venv")
-        options = ["--python", programs / "python", "--quiet", "--compile-bytecode"]
-        options += ["--overrides", ROOT / "builder" / "overrides.txt"]
-        run(get_uv(), "pip", "install", *options, f"podllm[cpu] @ {source}", cwd=folder)
+def install_with_engine(source: str, folder: Path) -> None:
+    options = ["--python", new_environment(folder) / "python", "--quiet", "--compile-bytecode"]
+    options += ["--overrides", ROOT / "builder" / "overrides.txt"]
+    run(get_uv(), "pip", "install", *options, f"podllm[cpu] @ {source}", cwd=folder)
 
-        with serving(programs / "podllm", folder) as url:
-            run(client_python, "-m", "podllm.client.smoke", url, cwd=folder)
 
-        prompts = ["The capital of France is", "One, two,"]
-        (folder / "rows.txt").write_text("\n".join(prompts))
-        batch = ["batch", "rows.txt", "--output", "answers.json", "--max-tokens", "4"]
-        run(programs / "podllm", *batch, cwd=folder)
-        answers = json.loads((folder / "answers.json").read_text())
-        if [row["input"] for row in answers if row["usage"]["output"]] != prompts:
-            sys.exit(f"podllm batch did not answer every row: {answers}")
+def check_commands(folder: Path, client_python: Path) -> None:
+    podllm = folder / "bin" / "podllm"
+    with serving(podllm, folder) as url:
+        run(client_python, "-m", "podllm.client.smoke", url, cwd=folder)
+
+    prompts = ["The capital of France is", "One, two,"]
+    (folder / "rows.txt").write_text("\n".join(prompts))
+    run(podllm, "batch", "rows.txt", "--output", "answers.json", "--max-tokens", 4, cwd=folder)
+    answers = json.loads((folder / "answers.json").read_text())
+    if [row["input"] for row in answers if row["usage"]["output"]] != prompts:
+        sys.exit(f"podllm batch did not answer every row: {answers}")
 
 
 def main(scratch: Path) -> None:
@@ -78,11 +77,16 @@ def main(scratch: Path) -> None:
     run(python, "-c", _IMPORT_WITHOUT_ENGINE, cwd=scratch)
     print("ok: the base install imports Generator, and has no vLLM", flush=True)
 
-    run(*pip_install, "--dry-run", "--ignore-installed", f"{wheel}[gpu]", cwd=scratch)
-    print("ok: the gpu extra resolves with plain pip", flush=True)
+    plan = scratch / "plan.json"
+    run(*pip_install, "--dry-run", "--ignore-installed", "--report", plan, f"{wheel}[gpu]")
+    packages = [package["metadata"] for package in json.loads(plan.read_text())["install"]]
+    chosen = {package["name"]: package["version"] for package in packages}
+    versions = f"vLLM {chosen['vllm']} and RunPod SDK {chosen['runpod']}"
+    print(f"ok: plain pip resolves the gpu extra, to {versions}", flush=True)
 
-    for source in (wheel.as_uri(), f"git+{ROOT.as_uri()}"):
-        check_with_engine(source, python)
+    for name, source in {"wheel": wheel.as_uri(), "git": f"git+{ROOT.as_uri()}"}.items():
+        install_with_engine(source, scratch / name)
+        check_commands(scratch / name, python)
         print(f"ok: podllm serve and podllm batch run from {source}", flush=True)
 
 

@@ -4,8 +4,6 @@ import json
 import re
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -13,10 +11,11 @@ import pytest
 from builder.tools import ROOT, get_uv, pins_file
 from podllm.config import baked
 from podllm.config.names import main_name
+from tests.config.models.samples import MODEL
 from tests.support.environment import child_environment
+from tests.support.hub import TOKEN, Hub
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
-TOKEN = "hf_" + "buildsecret" * 3
 OLD_FASTAPI = "0.133.0"  # Older than the pinned one, and than the RunPod SDK asks for.
 
 
@@ -108,38 +107,27 @@ def test_without_a_model_name_nothing_is_baked(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-@pytest.fixture
-def refusing_hub():
-    class Refuse(BaseHTTPRequestHandler):
-        def do_GET(self):
-            hub.keys.add(self.headers["Authorization"])
-            self.send_response(404)
-            self.send_header("X-Error-Code", "RepoNotFound")
-            self.end_headers()
-
-        do_HEAD = do_GET
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Refuse) as hub:
-        hub.keys = set()
-        threading.Thread(target=hub.serve_forever).start()
-        yield hub
-        hub.shutdown()
+def bake_private_model(secret, layer):
+    with Hub() as hub:
+        hub.publish("Org/Private", MODEL, access="private")
+        variables = {"MODEL_NAME": "Org/Private", "BAKED_MODEL_PATH": layer / "baked"}
+        return run_step(
+            sys.executable, "bake_model", secret, HOME=layer, **variables, **hub.environment
+        )
 
 
-def test_the_secret_reaches_only_the_hub_and_a_failed_bake_fails_the_build(refusing_hub, tmp_path):
+def test_the_secret_opens_a_private_model_and_reaches_no_layer(tmp_path):
     secret, layer = tmp_path / "secret", tmp_path / "layer"
     secret.write_text(TOKEN + "\n")
-    step = run_step(
-        sys.executable,
-        "bake_model",
-        secret,
-        MODEL_NAME="some/private-model",
-        HF_ENDPOINT=f"http://127.0.0.1:{refusing_hub.server_port}",
-        BAKED_MODEL_PATH=layer / "baked",
-        HOME=layer,
-    )
-    assert step.returncode == 1
-    assert "some/private-model" in step.stdout
-    assert f"Bearer {TOKEN}" in refusing_hub.keys
+    step = bake_private_model(secret, layer)
+
+    assert step.returncode == 0, step.stdout
     written = [file.read_bytes() for file in layer.rglob("*") if file.is_file()]
+    assert MODEL["model.safetensors"] in written
     assert TOKEN.encode() not in b"".join([step.stdout.encode(), *written])
+
+
+def test_a_model_that_cannot_be_baked_fails_the_build(tmp_path):
+    step = bake_private_model(tmp_path / "no-secret", tmp_path / "layer")
+    assert step.returncode == 1
+    assert "HF_TOKEN" in step.stdout
