@@ -64,22 +64,32 @@ def test_an_adapter_answers_by_name_from_the_very_first_job(server):
     assert [model["id"] for model in route(server, "/v1/models")["data"]] == [SMOL, "noisy"]
 
 
-def test_reasoning_and_a_tool_call_are_parsed_whole_and_streamed(server):
-    call = json.dumps({"name": "weather", "arguments": {"city": "Paris"}})
-    said = f"<think>Look it up.</think><tool_call>{call}</tool_call>"
-    body = {"messages": FRANCE, "tools": [WEATHER], "guided_choice": [said], "temperature": 0}
+def whole_and_streamed(server, **body):
+    (choice,) = route(server, CHAT, temperature=0, **body)["choices"]
+    events = route(server, CHAT, temperature=0, stream=True, **body)
+    return choice, [event["choices"][0]["delta"] for event in events]
 
-    (choice,) = route(server, CHAT, **body)["choices"]
+
+def test_reasoning_is_set_apart_from_the_answer(server):
+    said = "<think>Easy.</think> Paris"
+    choice, deltas = whole_and_streamed(server, messages=FRANCE, guided_choice=[said])
+    for name, text in (("reasoning", "Easy."), ("content", " Paris")):
+        assert choice["message"][name] == text
+        assert "".join(delta.get(name) or "" for delta in deltas) == text
+
+
+def test_a_tool_call_is_parsed(server):
+    said = '<tool_call>{"name": "weather", "arguments": {"city": "Paris"}}</tool_call>'
+    messages = [{"role": "user", "content": "Rain?\n</think>\n"}]  # The reasoning is over.
+    choice, deltas = whole_and_streamed(
+        server, messages=messages, tools=[WEATHER], guided_choice=[said]
+    )
     assert choice["finish_reason"] == "tool_calls"
-    assert choice["message"]["reasoning"] == "Look it up."
-    function = choice["message"]["tool_calls"][0]["function"]
-    assert (function["name"], json.loads(function["arguments"])) == ("weather", {"city": "Paris"})
-
-    deltas = [event["choices"][0]["delta"] for event in route(server, CHAT, stream=True, **body)]
-    functions = [call["function"] for delta in deltas for call in delta.get("tool_calls", [])]
-    assert "".join(delta.get("reasoning") or "" for delta in deltas) == "Look it up."
-    assert functions[0]["name"] == "weather"
-    assert json.loads("".join(f.get("arguments", "") for f in functions)) == {"city": "Paris"}
+    whole = [call["function"] for call in choice["message"]["tool_calls"]]
+    streamed = [call["function"] for delta in deltas for call in delta.get("tool_calls", [])]
+    for parts in (whole, streamed):
+        assert parts[0]["name"] == "weather"
+        assert json.loads("".join(part.get("arguments", "") for part in parts)) == {"city": "Paris"}
 
 
 def test_native_text_is_raw(server):

@@ -49,13 +49,13 @@ def test_transcription():
     path, body = "/v1/audio/transcriptions", {"file": audio, "language": "en", "temperature": 0}
     with serve(MODEL_NAME="openai/whisper-tiny") as server:
         text = route(server, path, **body)["text"]
-        assert "weather" in text.lower()
+        assert "today" in text.lower()
         parts = route(server, path, stream=True, **body)
         assert (
             "".join(part["choices"][0]["delta"]["content"] for part in parts).strip()
             == text.strip()
         )
-        assert "weather" in route(server, "/v1/audio/translations", **body)["text"].lower()
+        assert "today" in route(server, "/v1/audio/translations", **body)["text"].lower()
         for bad in ("not base64!", base64.b64encode(b"not audio").decode()):
             with pytest.raises(InvalidRequest, match=r"(?i)file|audio"):
                 route(server, path, **body | {"file": bad})

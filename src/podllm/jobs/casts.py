@@ -14,14 +14,13 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, GetCoreSchemaHandler, ValidationError
 from pydantic_core import CoreSchema
 
+from podllm.config.values import read_boolean
 from podllm.errors import InvalidRequest
 
 Model = TypeVar("Model", bound=BaseModel)
 
 INT64_MAX = 2**63 - 1
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
-_FLAGS = dict.fromkeys(("true", "1", "yes", "on"), True)
-_FLAGS |= dict.fromkeys(("false", "0", "no", "off"), False)
 
 
 @dataclass(frozen=True)
@@ -88,9 +87,8 @@ def to_number(value: Any) -> int | float:
 
 
 def to_flag(value: Any) -> bool:
-    word = str(value).strip().lower() if isinstance(value, str | int) else None
-    expect(word in _FLAGS)
-    return _FLAGS[str(word)]
+    expect(isinstance(value, str | int))
+    return read_boolean(str(value).strip())
 
 
 def to_object(value: Any) -> dict[str, Any]:
