@@ -72,12 +72,13 @@ async def test_one_row_that_times_out_alone_gets_that_error():
     assert len(endpoint.inputs) == 1
 
 
-async def test_a_malformed_row_fails_alone():
-    refusal = failed(InvalidRequest("No such token.", "prompt"))
+@pytest.mark.parametrize("kind", [InvalidRequest, ServerError])
+async def test_a_row_that_brings_its_job_down_fails_alone(kind):
+    refusal = failed(kind("No such token.", "prompt"))
     async with scripted(lambda job: refusal if "p5" in prompts_of(job) else echo(job)) as endpoint:
         answers = await endpoint.connection.answer(rows(8))
     assert texts(answers) == [*expected(5), None, "P6", "P7"]
-    assert (type(answers[5].error), answers[5].error.param) == (InvalidRequest, "prompt")
+    assert (type(answers[5].error), answers[5].error.param) == (kind, "prompt")
 
 
 async def test_a_refusal_of_every_row_is_heard_long_before_every_row_was_tried():
@@ -95,8 +96,14 @@ async def test_a_refusal_of_every_row_is_heard_long_before_every_row_was_tried()
 )
 async def test_a_server_error_is_retried(fate):
     async with scripted(in_turn(fate, fate, fate)) as endpoint:
+        assert texts(await endpoint.connection.answer(rows(1))) == expected(1)
+    assert endpoint.sizes() == [1, 1, 1, 1]
+
+
+async def test_a_job_is_sent_again_whole_after_one_server_error():
+    async with scripted(in_turn(failed(ServerError("Hiccup.")))) as endpoint:
         assert texts(await endpoint.connection.answer(rows(3))) == expected(3)
-    assert endpoint.sizes() == [3, 3, 3, 3]
+    assert endpoint.sizes() == [3, 3]
 
 
 async def test_a_server_error_that_lasts_becomes_the_rows_error():
@@ -105,7 +112,7 @@ async def test_a_server_error_that_lasts_becomes_the_rows_error():
         outcome = await endpoint.connection.run({"openai_route": "/v1/models"})
     assert [str(answer.error) for answer in answers] == ["Broken.", "Broken."]
     assert isinstance(outcome, ServerError)
-    assert len(endpoint.inputs) == 8
+    assert len(endpoint.inputs) == 2 + 2 * 3 + 4  # The pair, each row alone, and the raw job.
 
 
 async def test_only_the_prompt_that_met_a_server_error_is_run_again():

@@ -126,19 +126,18 @@ class Connection:
 
     async def _settle(self, pack: Pack, report: _Report) -> list[Pack]:
         """Report every row, or return in halves those that are too much for one job."""
-        failures = 0
         while True:
             try:
                 output = await self._run_once(pack.job_input())
             except JobFailed as failure:
-                # It was too large or too slow, or one malformed row had it refused.
-                if not worth_repeating(failure.error) and len(pack.rows) > 1:
+                # It was too large or too slow, or one of its rows brings it down.
+                if len(pack.rows) > 1 and (pack.failures or not worth_repeating(failure.error)):
                     return pack.halves()
                 answers = [Answer(error=failure.error) for _ in pack.rows]
             else:
                 answers = read_answers(output, len(pack.rows))
                 self._warn(output[-1])
-            retry = await self._may_retry(failures, *(answer.error for answer in answers))
+            retry = await self._may_retry(pack.failures, *(answer.error for answer in answers))
             left = []
             for row, answer in zip(pack.rows, answers, strict=True):
                 if retry and worth_repeating(answer.error):
@@ -147,7 +146,7 @@ class Connection:
                     report(row[0], answer)
             if not left:
                 return []
-            pack, failures = replace(pack, rows=left), failures + 1
+            pack = replace(pack, rows=left, failures=pack.failures + 1)
 
     async def _run_once(self, job_input: Mapping[str, Any]) -> list[Any]:
         async with self._slots, self._open(job_input) as job:

@@ -29,6 +29,8 @@ class Pack:
     prompt_field: str
     rows: list[tuple[int, Any]] = field(default_factory=list)
     """Each row's position among all rows, and its prompt."""
+    failures: int = 0
+    """Server errors that these rows have been retried for."""
 
     def job_input(self) -> dict[str, Any]:
         prompts = [prompt for _, prompt in self.rows]
