@@ -22,7 +22,8 @@ from tests.support.queue import Fault, Job, Queue, Request
 
 SLOTS, CALLERS, SAMPLES = 30, 60, 40
 CANCELLED_SHARE, FAULTY_SHARE = 0.05, 0.03
-MOST_GROWTH_MB, MOST_NEW_FILES = 25, 10
+# The model's process grows in steps of tens of MB, so a shared limit would hide a leak of ours.
+MOST_GROWTH = {"MB in the worker": 10, "MB in its children": 60, "open files": 10}
 
 _REFUSALS = [Fault(status=status) for status in (429, 500, 502, 503)] + [
     Fault(status=429, headers={"Retry-After": "1"}),
@@ -109,11 +110,14 @@ def audit(order: Order, job: Job, unanswered: set[int]) -> str | None:
     return None if counts and int(counts[-1]) == order.tokens else "it has the wrong length"
 
 
-def footprint(worker: Process) -> tuple[float, int]:
-    """Resident memory in MB and open files, over all of the worker's processes."""
+def footprint(worker: Process) -> dict[str, float]:
+    """Mapped files are left out: a host that evicts them would hide a leak of the same size."""
     processes = [psutil.Process(worker.pid), *worker.descendants()]
-    memory = sum(process.memory_info().rss for process in processes)
-    return memory / 1e6, sum(process.num_fds() for process in processes)
+    own, *children = (
+        (used.rss - used.shared) / 1e6 for used in map(psutil.Process.memory_info, processes)
+    )
+    files = sum(process.num_fds() for process in processes)
+    return dict(zip(MOST_GROWTH, (own, sum(children), files), strict=True))
 
 
 def growth(samples: list[float]) -> tuple[float, float]:
@@ -142,7 +146,7 @@ def soak(worker: Process, queue: Queue, count: int, seed: int, outage_s: float) 
                 saboteur.outage_ends = time.monotonic() + outage_s
             if len(jobs) % max(1, count // SAMPLES) == 0:
                 samples.append(footprint(worker))
-                print(f"{len(jobs)} jobs, {samples[-1][0]:.0f} MB, {samples[-1][1]} open files")
+                print(len(jobs), "jobs", *(f"| {n:.0f} {unit}" for unit, n in samples[-1].items()))
     seconds = time.monotonic() - began
     worker.popen.terminate()
     exit_code = worker.wait()
@@ -158,12 +162,11 @@ def soak(worker: Process, queue: Queue, count: int, seed: int, outage_s: float) 
         problems.append(f"{queue.most_held} jobs were held at once.")
     print(f"{count} jobs in {seconds:.0f} s: {dict(Counter(job.status for job in jobs))}")
     print(f"{saboteur.faults} faults in {len(queue.requests)} requests")
-    measures = ("MB", MOST_GROWTH_MB), ("open files", MOST_NEW_FILES)
-    for (unit, allowed), series in zip(measures, zip(*samples, strict=True), strict=True):
-        early, late = growth(list(series))
+    for unit, allowed in MOST_GROWTH.items():
+        early, late = growth([sample[unit] for sample in samples])
         print(f"{early:.0f} {unit} after warm-up, {late:.0f} at the end")
         if late - early > allowed:
-            problems.append(f"The worker grew by {late - early:.0f} {unit}.")
+            problems.append(f"{late - early:.0f} more {unit}.")
     return problems
 
 

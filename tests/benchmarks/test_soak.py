@@ -2,11 +2,13 @@
 
 import json
 import random
+import signal
 from dataclasses import replace
 
 import pytest
 
-from benchmarks.soak import Order, audit, growth, make_order
+from benchmarks.soak import Order, audit, footprint, growth, make_order
+from tests.support.process import Process
 from tests.support.queue import Job, Request
 
 CHUNKS = [{"seq": 0, "usage": {"output": 1}}, {"seq": 1, "usage": {"output": 2}}]
@@ -48,3 +50,16 @@ def test_growth_is_counted_after_the_warm_up():
 
 def test_the_same_seed_gives_the_same_jobs():
     assert make_order(random.Random(1)) == make_order(random.Random(1))
+
+
+def test_memory_that_the_worker_keeps_shows_in_its_footprint():
+    program = (
+        "import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1]); print('lean')\n"
+        "signal.sigwait([signal.SIGUSR1]); kept = b'x' * 30_000_000; print('fat'); signal.pause()"
+    )
+    with Process("-c", program) as worker:
+        worker.wait_for("lean")
+        before = footprint(worker)["MB in the worker"]
+        worker.popen.send_signal(signal.SIGUSR1)
+        worker.wait_for("fat")
+        assert footprint(worker)["MB in the worker"] - before == pytest.approx(30, abs=3)

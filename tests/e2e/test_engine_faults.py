@@ -10,10 +10,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support.leftovers import assert_ended
 from tests.support.models import make_fast_model
 from tests.support.process import READY, ROOT, Process
 from tests.support.queue import Fault, Queue
+from tests.support.survivors import survivors
 
 pytestmark = pytest.mark.engine
 
@@ -124,7 +124,7 @@ class TestAnEngineWithOneSlot:
         assert worker.wait() != 0
         assert_told(jobs, "ENGINE_STALL_TIMEOUT")
         assert queued.status == "IN_QUEUE"
-        assert_ended(processes)
+        assert not survivors(processes)
 
 
 def test_a_dead_engine_fails_the_running_jobs_and_burns_no_queued_one(model):
@@ -135,7 +135,7 @@ def test_a_dead_engine_fails_the_running_jobs_and_burns_no_queued_one(model):
         assert worker.wait() != 0
         assert_told(jobs, "(?i)engine")
         assert queued.status == "IN_QUEUE"
-        assert_ended(processes)
+        assert not survivors(processes)
 
 
 def test_sigterm_under_load_ends_every_job_and_every_process(model):
@@ -148,7 +148,7 @@ def test_sigterm_under_load_ends_every_job_and_every_process(model):
         assert worker.wait() == 0
         assert_told(endless, "Retry")
         assert {job.status for job in others} == {"COMPLETED", "IN_QUEUE"}
-        assert_ended(processes)
+        assert not survivors(processes)
 
 
 def test_sigterm_while_the_engine_loads_takes_no_job_and_leaves_no_process(model):
@@ -159,7 +159,7 @@ def test_sigterm_while_the_engine_loads_takes_no_job_and_leaves_no_process(model
         assert worker.wait() == 0
         assert job.status == "IN_QUEUE"
         assert "Traceback" not in worker.log
-        assert_ended(processes)
+        assert not survivors(processes)
 
 
 def test_under_the_sdks_loop_jobs_are_answered_and_a_dead_engine_ends_the_worker(model):
@@ -176,4 +176,4 @@ def test_under_the_sdks_loop_jobs_are_answered_and_a_dead_engine_ends_the_worker
         assert worker.wait() != 0
         assert [job.error["type"] for job in jobs] == ["server_error"] * 4
         assert queued.status == "IN_QUEUE"
-        assert_ended(processes)
+        assert not survivors(processes)

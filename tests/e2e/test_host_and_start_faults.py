@@ -2,12 +2,13 @@
 
 import threading
 
+import psutil
 import pytest
 
-from tests.support.leftovers import assert_ended
 from tests.support.process import Process
 from tests.support.queue import Fault, Queue
 from tests.support.servers import FAKE
+from tests.support.survivors import survivors
 
 HANDLER_WITH_A_CHECK = """
 import os, subprocess, sys, podllm, runpod
@@ -32,6 +33,11 @@ def queue():
         yield queue
 
 
+def left_by_the_check(pids):
+    started = pids.read_text().split()
+    return survivors(process for process in psutil.process_iter() if str(process.pid) in started)
+
+
 @pytest.mark.parametrize(
     "variables",
     [{}, {"JOB_LOOP": "sdk", "RUNPOD_ENDPOINT_ID": "endpoint"}, {"MAX_CONCURRENCY": "many"}],
@@ -45,7 +51,7 @@ def test_an_unfit_host_takes_no_job_and_leaves_nothing_running(queue, tmp_path, 
     assert job.status == "IN_QUEUE"
     assert not queue.calls("take")
     assert [ping.query["status"] for ping in queue.calls("ping")] == ["unhealthy"]
-    assert_ended([int(pid) for pid in pids.read_text().split()])
+    assert not left_by_the_check(pids)
 
 
 @pytest.mark.parametrize("job_loop", ["podllm", "sdk"])
@@ -54,9 +60,9 @@ def test_a_fit_host_is_checked_once_outside_the_worker(queue, tmp_path, job_loop
     variables = {"PIDS": pids, "JOB_LOOP": job_loop, **queue.environment}
     with Process("-c", HANDLER_WITH_A_CHECK, **variables) as worker:
         assert job.wait().status == "COMPLETED"
-        checker, helper = map(int, pids.read_text().split())
+        checker, _helper = map(int, pids.read_text().split())
         assert checker != worker.pid
-        assert_ended([checker, helper])
+        assert not left_by_the_check(pids)
 
 
 def test_a_failed_start_is_told_to_callers_without_its_secrets(queue):

@@ -1,13 +1,12 @@
 """`python handler.py` on a queue, with real vLLM and a real model."""
 
-import json
-
 import pytest
 
-from tests.support.leftovers import assert_ended
+from tests.support.jobs import FRANCE, events, texts
 from tests.support.models import SMOL
 from tests.support.process import READY, ROOT, Process
 from tests.support.queue import Queue
+from tests.support.survivors import survivors
 
 pytestmark = pytest.mark.engine
 
@@ -34,20 +33,11 @@ def worker(queue):
         yield worker
 
 
-def sse_choices(chunks):
-    *events, done = "".join(chunks).strip().split("\n\n")
-    assert done == "data: [DONE]"
-    return [json.loads(event.removeprefix("data: "))["choices"][0] for event in events]
-
-
 @pytest.mark.parametrize(
     ("route", "question"),
     [
         ("/v1/completions", {"prompt": "The capital of France is"}),
-        (
-            "/v1/chat/completions",
-            {"messages": [{"role": "user", "content": "What is the capital of France?"}]},
-        ),
+        ("/v1/chat/completions", {"messages": FRANCE}),
     ],
 )
 def test_native_openai_and_streamed_texts_are_equal(queue, worker, route, question):
@@ -68,8 +58,9 @@ def test_native_openai_and_streamed_texts_are_equal(queue, worker, route, questi
     text = native.output[0]["choices"][0]["text"]
     assert "Paris" in text
     assert text_of(openai.output[0]["choices"][0]) == text
-    assert "".join(chunk["choices"][0]["text"] for chunk in native_stream.chunks) == text
-    assert "".join(map(text_of, sse_choices(openai_stream.chunks))) == text
+    assert texts(native_stream.chunks) == [text]
+    assert "".join(text_of(event["choices"][0]) for event in events(openai_stream.chunks)) == text
+    assert openai_stream.chunks[-1].endswith("data: [DONE]\n\n")
     for job in (native, native_stream, openai_stream):
         assert job.chunks == job.output
     for job in jobs:
@@ -99,4 +90,4 @@ def test_sigkill_ends_the_engine_too(queue, worker):
     processes = worker.descendants()
     assert any("EngineCor" in process.name() for process in processes)
     worker.popen.kill()
-    assert_ended(processes)
+    assert not survivors(processes)

@@ -3,8 +3,8 @@ import threading
 
 import pytest
 
-from tests.support.leftovers import assert_ended
 from tests.support.queue import Fault
+from tests.support.survivors import survivors
 from tests.worker.scripts import HANG, do, whole
 
 
@@ -57,4 +57,4 @@ def test_heartbeats_end_with_a_killed_worker(queue, start_worker, job_loop):
     queue.wait_until(lambda: queue.calls("ping"))
     children = worker.descendants()
     worker.popen.kill()
-    assert_ended(children)
+    assert not survivors(children)

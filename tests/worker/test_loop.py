@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import pytest
 
-from tests.support.leftovers import assert_ended
 from tests.support.queue import Fault
+from tests.support.survivors import survivors
 from tests.worker.scripts import HANG, do, streamed, whole
 
 
@@ -27,7 +27,7 @@ def test_sigterm_lets_held_jobs_finish_and_takes_no_more(queue, start_worker, tm
     assert [job.output for job in running] == [["a", "b"]] * 3
     assert queued.status == "IN_QUEUE"
     assert len(queue.calls("take")) == 1
-    assert_ended(children)
+    assert not survivors(children)
 
 
 @pytest.mark.parametrize(("grace", "status"), [(300, "COMPLETED"), (0, "FAILED")])
