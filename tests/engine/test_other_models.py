@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
+import openai
 import pytest
 from PIL import Image
 
@@ -45,11 +46,15 @@ def test_rerank_score_and_classify():
 
 def test_transcription():
     # Synthetic speech, made with eSpeak NG: "The weather is nice today."
-    audio = base64.b64encode((Path(__file__).parent / "data/weather.ogg").read_bytes()).decode()
+    speech = Path(__file__).parent / "data/weather.ogg"
+    audio = base64.b64encode(speech.read_bytes()).decode()
     path, body = "/v1/audio/transcriptions", {"file": audio, "language": "en", "temperature": 0}
     with serve(MODEL_NAME="openai/whisper-tiny") as server:
         text = route(server, path, **body)["text"]
         assert "today" in text.lower()
+        with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+            upload = body | {"file": speech, "model": "openai/whisper-tiny"}
+            assert client.audio.transcriptions.create(**upload).text == text
         parts = route(server, path, stream=True, **body)
         assert (
             "".join(part["choices"][0]["delta"]["content"] for part in parts).strip()

@@ -59,6 +59,7 @@ async def test_old_schema_fields_are_translated_and_unknown_ones_logged(worker, 
         ({"route": "/v1/completions", "body": "Hi"}, "body must be an object"),
         ({"route": "/v1/completions", "openai_route": "/v1/models"}, "two values"),
         ({"openai_input": {"messages": FRANCE, "max_tokens": True}}, "max_tokens"),
+        ({"openai_input": {"messages": FRANCE, "structured_outputs": [1]}}, "must be an object"),
         ({"openai_input": {"messages": FRANCE, "user": 2**64}}, "64 bits"),
         (
             {"openai_input": {"guided_regex": "a", "response_format": {"type": "json_object"}}},

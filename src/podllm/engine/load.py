@@ -28,7 +28,7 @@ from podllm.startup_clock import StartupClock
 
 logger = logging.getLogger(__name__)
 
-_SHUTDOWN_SECONDS = 3
+_SHUTDOWN_SECONDS = 10
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import asyncio
 import itertools
 from argparse import Namespace
-from collections.abc import AsyncGenerator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import Any
 
 from prometheus_client import generate_latest
@@ -67,10 +67,13 @@ class VllmEngine:
     def metrics(self) -> str:
         return generate_latest().decode()
 
-    def call(
-        self, method: str, route: str, body: dict[str, Any]
-    ) -> AbstractAsyncContextManager[Response]:
-        return call_app(self._app, method, route, body)
+    @asynccontextmanager
+    async def call(self, method: str, route: str, body: dict[str, Any]) -> AsyncIterator[Response]:
+        try:
+            async with call_app(self._app, method, route, body) as response:
+                yield response
+        except ServerError as error:
+            raise self._health.check(self._llm) or error from None
 
     async def render(self, prompt: Prompt, keep_last: int | None) -> Rendered:
         field = "messages" if isinstance(prompt, Conversation) else "prompt"

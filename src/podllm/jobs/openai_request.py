@@ -7,7 +7,7 @@ from typing import Any
 from podllm.config import Settings
 from podllm.errors import InvalidRequest
 from podllm.jobs import limits, routes
-from podllm.jobs.casts import FLAG, OBJECT, show, whole
+from podllm.jobs.casts import FLAG, show, whole
 from podllm.jobs.engine_protocol import Conversation, ModelFacts
 from podllm.jobs.names import Fields, unknown_name
 from podllm.jobs.request import check_vocabulary, list_prompts, sort_input
@@ -145,7 +145,7 @@ def _checked(route: str, body: dict[str, Any], settings: Settings, model: ModelF
             )
     if body.get("model") in (None, ""):
         body["model"] = model.names[0]
-    _translate_guided(body, route, accepted)
+    _settle_constraint(body, route, accepted)
     for name, cast in _CASTS.items():
         if name in accepted and body.get(name) is not None:
             body[name] = cast.read(name, body[name])
@@ -161,18 +161,22 @@ def _checked(route: str, body: dict[str, Any], settings: Settings, model: ModelF
     return RouteCall(method, route, body, _check_prompts(route, body, settings, model))
 
 
-def _translate_guided(body: dict[str, Any], route: str, accepted: frozenset[str]) -> None:
+def _settle_constraint(body: dict[str, Any], route: str, accepted: frozenset[str]) -> None:
+    """Leave at most one, as `structured_outputs`. A lone `response_format` is the route's to read."""
+    given = {name: body.pop(name, None) for name in ("structured_outputs", *GUIDED)}
+    given = {name: value for name, value in given.items() if value is not None}
+    if not given:
+        return
+    if "structured_outputs" not in accepted:
+        name = next(iter(given))
+        raise InvalidRequest(f"{name} is not offered by {route}", name)
+    if (response_format := body.pop("response_format", None)) is not None:
+        given["response_format"] = response_format
     constraints = Fields()
-    for name in GUIDED:
-        if (value := body.pop(name, None)) is not None:
-            if "structured_outputs" not in accepted:
-                raise InvalidRequest(f"{name} is not offered by {route}", name)
-            constraints.add("structured_outputs", read_constraint(name, value), name)
-    if constraints.values:
-        for name in ("structured_outputs", "response_format"):
-            if body.get(name) and (other := read_constraint(name, OBJECT.read(name, body[name]))):
-                constraints.add("structured_outputs", other, name)
-        body |= constraints.values
+    for name, value in given.items():
+        if constraint := read_constraint(name, value):
+            constraints.add("structured_outputs", constraint, name)
+    body |= constraints.values
 
 
 def _check_prompts(route: str, body: dict[str, Any], settings: Settings, model: ModelFacts) -> int:
