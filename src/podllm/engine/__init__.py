@@ -27,6 +27,8 @@ def open_engine(
     os.environ.setdefault("VLLM_MAX_STOP_STRINGS", str(MAX_STOP_STRINGS))
     for name in ("VLLM_MAX_COMPLETION_PROMPTS", "VLLM_MAX_N_SEQUENCES"):
         os.environ.setdefault(name, str(settings.max_sequences_per_job))
+    # Else a SageMaker library that vLLM imports takes LOG_LEVEL for its own, and warns of nothing.
+    os.environ.setdefault("SAGEMAKER_CONTAINER_LOG_LEVEL", "ERROR")
 
     from podllm.engine.prepare import prepare
 

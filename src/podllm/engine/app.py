@@ -1,8 +1,11 @@
 """vLLM's OpenAI app, and what it shows of the model."""
 
+import asyncio
+import os
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import AsyncExitStack
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AsyncExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any, get_args
 
@@ -14,14 +17,45 @@ from podllm.engine.shared_llm import SharedLLM
 from podllm.jobs import routes
 from podllm.jobs.engine_protocol import ModelFacts
 
+_GENERATE = ("generate",)
 
-async def open_app(llm: SharedLLM, args: Namespace, lifetime: AsyncExitStack) -> Any:
-    tasks = await llm.get_supported_tasks()
-    app = build_app(args, tasks, llm.model_config)
-    await init_app_state(llm, app.state, args, tasks)
-    app.state.server = SimpleNamespace(should_exit=False)  # Its error handlers expect uvicorn's.
-    await lifetime.enter_async_context(app.router.lifespan_context(app))
-    return app
+
+class AppBuilder:
+    """Builds the app while the engine loads, where its routes can be known that early."""
+
+    def __init__(self, args: Namespace) -> None:
+        self._args = args
+        self._early: Future[Any] | None = None
+
+    @contextmanager
+    def beside_the_engine(self, config: Any) -> Iterator[None]:
+        """The block forks the engine. No thread may exist before that, so the fork starts ours."""
+        model = config.model_config
+        only_generates = model.runner_type == "generate" and not model.is_multimodal_model
+        armed = only_generates and config.parallel_config.data_parallel_size == 1
+        owner = os.getpid()
+
+        def after_fork() -> None:
+            if armed and self._early is None and os.getpid() == owner:
+                pool = ThreadPoolExecutor(1)
+                self._early = pool.submit(build_app, self._args, _GENERATE, model)
+                pool.shutdown(wait=False)
+
+        os.register_at_fork(after_in_parent=after_fork)
+        try:
+            yield
+        finally:
+            armed = False
+
+    async def open(self, llm: SharedLLM, lifetime: AsyncExitStack) -> Any:
+        tasks = tuple(await llm.get_supported_tasks())
+        app = self._early and await asyncio.wrap_future(self._early)
+        if app is None or tasks != _GENERATE:
+            app = build_app(self._args, tasks, llm.model_config)
+        await init_app_state(llm, app.state, self._args, tasks)
+        app.state.server = SimpleNamespace(should_exit=False)  # Its error handlers expect one.
+        await lifetime.enter_async_context(app.router.lifespan_context(app))
+        return app
 
 
 def describe_model(llm: SharedLLM, app: Any) -> ModelFacts:

@@ -18,6 +18,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from podllm.config import Settings
 from podllm.engine import children, cpu_fork
+from podllm.engine.app import AppBuilder
 from podllm.engine.failures import start_failure
 from podllm.engine.health import Health
 from podllm.engine.options.parser import cli_args
@@ -37,12 +38,13 @@ def load(args: Namespace, settings: Settings, clock: StartupClock) -> Iterator[V
     if warning := untested_warning(vllm.__version__):
         logger.warning(warning)
     health = Health(settings.engine_stall_timeout)
+    builder = AppBuilder(args)
     bystanders = set(psutil.Process().children())
     llm = None
     try:
         with clock.phase("engine"):
-            llm = _start(args, health)
-        yield VllmEngine(llm, args, settings, health)
+            llm = _start(args, health, builder)
+        yield VllmEngine(llm, args, settings, health, builder)
     finally:
         processes = _engine_processes(bystanders)
         if llm is not None and health.cause is None:
@@ -52,7 +54,7 @@ def load(args: Namespace, settings: Settings, clock: StartupClock) -> Iterator[V
                 process.kill()
 
 
-def _start(args: Namespace, health: Health) -> SharedLLM:
+def _start(args: Namespace, health: Health, builder: AppBuilder) -> SharedLLM:
     fork_on_cpu = current_platform.is_cpu() and cpu_fork.wanted()
     with tempfile.TemporaryDirectory(prefix="podllm-") as folder:
         report = Path(folder, "failure")
@@ -62,7 +64,11 @@ def _start(args: Namespace, health: Health) -> SharedLLM:
             config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
             if fork_on_cpu:
                 cpu_fork.enable()
-            with children.supervised(report), _main_module_hidden():
+            with (
+                children.supervised(report),
+                _main_module_hidden(),
+                builder.beside_the_engine(config),
+            ):
                 return SharedLLM.from_vllm_config(  # type: ignore[no-any-return]
                     config,
                     usage_context=UsageContext.OPENAI_API_SERVER,

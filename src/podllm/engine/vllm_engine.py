@@ -17,7 +17,7 @@ from vllm.renderers.inputs.preprocess import extract_prompt_components, parse_mo
 
 from podllm.config import Settings
 from podllm.engine import caches, convert
-from podllm.engine.app import describe_model, open_app
+from podllm.engine.app import AppBuilder, describe_model
 from podllm.engine.asgi import call_app
 from podllm.engine.beams import beam_search
 from podllm.engine.failures import job_failure, start_failure
@@ -37,11 +37,19 @@ _MESSAGES_READ_INLINE = 100
 class VllmEngine:
     model: ModelFacts
 
-    def __init__(self, llm: SharedLLM, args: Namespace, settings: Settings, health: Health) -> None:
+    def __init__(
+        self,
+        llm: SharedLLM,
+        args: Namespace,
+        settings: Settings,
+        health: Health,
+        builder: AppBuilder,
+    ) -> None:
         self._settings = settings
         self._llm = llm
         self._args = args
         self._health = health
+        self._builder = builder
         self._lifetime = AsyncExitStack()
         self._request_ids = map("podllm-{}".format, itertools.count())
         self._defaults = llm.model_config.get_diff_sampling_param()
@@ -53,7 +61,7 @@ class VllmEngine:
         try:
             await self._llm.reset_mm_cache()
             await apply_minference(self._llm, self._args, self._settings.model_name)
-            self._app = await open_app(self._llm, self._args, self._lifetime)
+            self._app = await self._builder.open(self._llm, self._lifetime)
         except Exception as error:
             raise start_failure(f"{type(error).__name__}: {error}") from error
         self.model = describe_model(self._llm, self._app)

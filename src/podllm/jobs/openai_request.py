@@ -162,7 +162,7 @@ def _checked(route: str, body: dict[str, Any], settings: Settings, model: ModelF
 
 
 def _settle_constraint(body: dict[str, Any], route: str, accepted: frozenset[str]) -> None:
-    """Leave at most one, as `structured_outputs`. A lone `response_format` is the route's to read."""
+    """Leave at most one, as `structured_outputs`. The route reads a lone `response_format`."""
     given = {name: body.pop(name, None) for name in ("structured_outputs", *GUIDED)}
     given = {name: value for name, value in given.items() if value is not None}
     if not given:
