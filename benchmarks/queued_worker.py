@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -98,7 +98,8 @@ class QueuedWorker:
 def queued_worker(
     command: tuple[str, ...], conditions: Conditions, max_concurrency: int
 ) -> Iterator[QueuedWorker]:
-    with Queue(round_trip=ROUND_TRIP_S, poll_seconds=_POLL_SECONDS) as queue:
+    # The queue ends first, or a stopping worker would sit out its open poll.
+    with ExitStack() as last, Queue(round_trip=ROUND_TRIP_S, poll_seconds=_POLL_SECONDS) as queue:
         variables = conditions.variables | queue.environment
-        with Process(*command, MAX_CONCURRENCY=max_concurrency, **variables) as process:
-            yield QueuedWorker(queue, process)
+        process = Process(*command, MAX_CONCURRENCY=max_concurrency, **variables)
+        yield QueuedWorker(queue, last.enter_context(process))

@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from benchmarks.contenders.program import run_program
 from benchmarks.loads import OFFLINE, Figures, require_tokens
 from benchmarks.parts import Part
 from benchmarks.report import ABSENT, Results, Target, number, ratio, table, times
-from tests.support.process import READY, Process
+from tests.support.process import Process
 
 MUST, AIM = Target("≥", 0.8), Target("≥", 0.95)
 LABELS = {"generator": "`Generator.generate`", "batch": "`podllm batch`"}
@@ -25,12 +24,11 @@ def measure_batch(conditions: Conditions) -> Figures:
         command = ["-m", "podllm", "batch", str(rows), "--output", str(results)]
         for name, value in requests[0].sampling.items():
             command += [f"--{name.replace('_', '-')}", json.dumps(value)]
-        with Process(*command, LOG_LEVEL="INFO", **conditions.variables) as batch:
-            batch.wait_for(READY, HANG_TIMEOUT_S)
-            began = time.time()
+        with Process(*command, **conditions.variables) as batch:
             if batch.wait(HANG_TIMEOUT_S):
                 raise RuntimeError(f"podllm batch failed:\n{batch.log}")
-        seconds = results.stat().st_mtime - began
+            # Its own clock, which like the others' leaves out the engine's start and end.
+            seconds = float(batch.wait_for(r"tokens in ([\d.]+) s")[1])
         tokens = sum(
             json.loads(row)["usage"]["output"] for row in results.read_bytes().splitlines()
         )
