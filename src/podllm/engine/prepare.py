@@ -14,7 +14,11 @@ from podllm.config.models.download import Download, gigabytes
 from podllm.config.models.locate import Located, Places, keep_found, locate_all
 from podllm.config.models.wanted import list_wanted
 from podllm.engine import caches
-from podllm.engine.options.variables import check_variables, drop_foreign_variables
+from podllm.engine.options.variables import (
+    check_variables,
+    do_without_a_compiler,
+    drop_foreign_variables,
+)
 from podllm.errors import HostError, StartupError
 from podllm.forked import Forked
 from podllm.logs import hide_secrets, redact
@@ -83,6 +87,7 @@ def _import_vllm(findings: Findings, *, needs_device: bool) -> None:
     if not find_spec("vllm"):
         findings.error("vLLM is not installed. Install podllm with its `gpu` or `cpu` extra.")
         findings.raise_errors()
+    do_without_a_compiler()
     check_variables(findings)
     from vllm import platforms
 

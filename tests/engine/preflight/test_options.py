@@ -193,6 +193,13 @@ def test_the_defaults_suit_a_cpu_and_pin_a_structured_back_end(prepared):
     )
 
 
+def test_nothing_is_compiled_on_a_cpu_without_a_compiler(prepared, monkeypatch):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
+    for compiler, disabled in ("sh", None), ("no-such-compiler", "1"):
+        monkeypatch.setenv("CXX", compiler)
+        assert prepared(lambda _: os.environ.get("TORCHDYNAMO_DISABLE")) == disabled
+
+
 def test_the_report_holds_no_secret(check):
     report = check(
         PODLLM_API_KEY="k1",
