@@ -4,6 +4,7 @@ Only the answering moves. Rows are read on this machine and results are saved on
 cluster needs no shared disk, and order and resuming are those of any other batch.
 """
 
+import asyncio
 import logging
 import os
 from collections.abc import Callable, Generator, Iterator
@@ -21,11 +22,11 @@ from podllm.batch.reading.data_set import DataSet
 from podllm.errors import InvalidRequest, PodllmError, ServerError
 from podllm.jobs.casts import whole
 
-_Reader = Callable[[Block], Iterator[Block]]
-
 # An engine works in processes of its own. Whole cores would leave Ray's own tasks none.
 _CPUS_PER_ACTOR = 0.25
 _SECONDS_FOR_ALL_TO_START = 3600
+# Ray takes blocks from the reader in ten turns a second. Its own 2 would starve a cluster.
+_BLOCKS_A_TURN = 32
 
 
 def answer_on_ray(
@@ -48,8 +49,7 @@ def answer_on_ray(
             f"Ray cannot be reached at {address or 'this machine'}: {error}"
         ) from None
     try:
-        read = partial(_read, data, saved, options.batch_size)
-        with closing(_answers(ray, options, read)) as answers:
+        with closing(_answers(ray, options, data, saved)) as answers:
             for number, (results, seconds) in enumerate(answers):
                 if number == 0:
                     on_ready(seconds)
@@ -60,27 +60,36 @@ def answer_on_ray(
         ray.shutdown()
 
 
-def _answers(ray: Any, options: Options, read: _Reader) -> Generator[Any, None, None]:
+def _answers(
+    ray: Any, options: Options, data: DataSet, saved: SavedRows
+) -> Generator[Any, None, None]:
     """Each group's results with the seconds that they took. Closing this stops the pipeline."""
-    pipeline = _pipeline(ray, options, read)
+    node = ray.get_runtime_context().get_node_id()
+    here = {"num_cpus": 0, "label_selector": {"ray.io/node-id": node}}
+    _configure(ray.data.DataContext.get_current())
+    tally = ray.remote(**here)(_Tally).remote()
+    groups = ray.data.range(1).map_batches(partial(_read, options, data, saved, tally), **here)
+    pipeline = _on_engines(ray, options, groups)
     say(f"Loading the model on {options.instances} engines.")
     # Unlike `iter_batches`, this holds no block back until later ones have come.
     for bundle in pipeline.iter_internal_ref_bundles():
         for block in ray.get(bundle.block_refs):
-            yield from map(unpack, block["content"].to_pylist())
+            for content in block["content"].to_pylist():
+                yield unpack(content)
+                tally.add_one.remote()
 
 
-def _pipeline(ray: Any, options: Options, read: _Reader) -> Any:
-    context = ray.data.DataContext.get_current()
+def _configure(context: Any) -> None:
     context.enable_progress_bars = context.print_on_execution_start = False
     context.target_max_block_size = 1  # So that each group is a block, and so a task, of its own.
+    context._max_num_blocks_in_streaming_gen_buffer = _BLOCKS_A_TURN
     # Or the first engine to be ready would take all of a small batch.
     context.wait_for_min_actors_s = _SECONDS_FOR_ALL_TO_START
     context.execution_no_progress_timeout_s = -1  # Each engine watches for its own stall.
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
-    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    groups = ray.data.range(1).map_batches(read, num_cpus=0, label_selector=here)
+
+def _on_engines(ray: Any, options: Options, groups: Any) -> Any:
     pool = ray.data.ActorPoolStrategy(
         size=options.instances,
         max_tasks_in_flight_per_actor=options.jobs_at_once,
@@ -111,9 +120,33 @@ def gpus_per_engine(options: Options, available: float) -> int:
     return each
 
 
-def _read(data: DataSet, saved: SavedRows, size: int, _: Block) -> Iterator[Block]:
+class _Tally:
+    """An actor that counts the groups answered."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._changed = asyncio.Condition()
+
+    async def add_one(self) -> None:
+        async with self._changed:
+            self._count += 1
+            self._changed.notify_all()
+
+    async def reach(self, count: int) -> None:
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._count >= count)
+
+
+def _read(
+    options: Options, data: DataSet, saved: SavedRows, tally: Any, _: Block
+) -> Iterator[Block]:
+    """Stay a little ahead of the engines. Ray alone would read on until its store was full."""
+    import ray
+
+    lead = options.jobs_at_once * (options.instances or 1) + _BLOCKS_A_TURN
     try:
-        for group in unsaved_groups(data.rows(), saved, size):
+        for number, group in enumerate(unsaved_groups(data.rows(), saved, options.batch_size)):
+            ray.get(tally.reach.remote(number - lead))
             yield pack(group)
     except PodllmError as error:
         yield pack(error)
