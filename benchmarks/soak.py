@@ -24,6 +24,7 @@ SLOTS, CALLERS, SAMPLES = 30, 60, 40
 CANCELLED_SHARE, FAULTY_SHARE = 0.05, 0.03
 # The model's process grows in steps of tens of MB, so a shared limit would hide a leak of ours.
 MOST_GROWTH = {"MB in the worker": 10, "MB in its children": 60, "open files": 10}
+LEAST_JOBS_FOR_GROWTH = 10_000  # The engine needs a quarter of these to warm up.
 
 _REFUSALS = [Fault(status=status) for status in (429, 500, 502, 503)] + [
     Fault(status=429, headers={"Retry-After": "1"}),
@@ -165,8 +166,10 @@ def soak(worker: Process, queue: Queue, count: int, seed: int, outage_s: float) 
     for unit, allowed in MOST_GROWTH.items():
         early, late = growth([sample[unit] for sample in samples])
         print(f"{early:.0f} {unit} after warm-up, {late:.0f} at the end")
-        if late - early > allowed:
+        if late - early > allowed and count >= LEAST_JOBS_FOR_GROWTH:
             problems.append(f"{late - early:.0f} more {unit}.")
+    if count < LEAST_JOBS_FOR_GROWTH:
+        print(f"Growth is judged only in a run of {LEAST_JOBS_FOR_GROWTH:,} jobs or more.")
     return problems
 
 
