@@ -49,7 +49,7 @@ class AppBuilder:
 
     async def open(self, llm: SharedLLM, lifetime: AsyncExitStack) -> Any:
         tasks = tuple(await llm.get_supported_tasks())
-        app = self._early and await asyncio.wrap_future(self._early)
+        app = await asyncio.wrap_future(self._early) if self._early else None
         if app is None or tasks != _GENERATE:
             app = build_app(self._args, tasks, llm.model_config)
         await init_app_state(llm, app.state, self._args, tasks)
