@@ -1,5 +1,6 @@
 import json
 import shlex
+import socket
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,8 @@ import pytest
 from podllm.batch.identity import deciding_options
 from podllm.batch.job_defaults import JobDefaults
 from podllm.batch.options import read_options
-from podllm.batch.ray_data import gpus_per_engine
-from podllm.errors import InvalidRequest
+from podllm.batch.ray_data import check_address, gpus_per_engine
+from podllm.errors import InvalidRequest, ServerError
 
 
 def options(flags="", **environ):
@@ -120,6 +121,16 @@ def test_each_engine_gets_the_gpus_that_its_parallel_sizes_need():
     assert gpus_per_engine(sharded, 8) == 4
     with pytest.raises(InvalidRequest, match="2 engines need 8 GPUs, and Ray has 4"):
         gpus_per_engine(sharded, 4)
+
+
+def test_a_wrong_ray_address_is_reported_at_once():
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        address = f"127.0.0.1:{head.getsockname()[1]}"
+        check_address(address)
+    with pytest.raises(ServerError, match="Nothing answers at RAY_ADDRESS"):
+        check_address(address)
+    with pytest.raises(InvalidRequest, match="auto or the head's HOST:PORT"):
+        check_address(f"ray://{address}")
 
 
 def test_a_rows_own_options_win_under_any_spelling():

@@ -7,6 +7,7 @@ cluster needs no shared disk, and order and resuming are those of any other batc
 import asyncio
 import logging
 import os
+import socket
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
@@ -40,7 +41,8 @@ def answer_on_ray(
     except ImportError:
         raise InvalidRequest("--instances needs Ray: install podllm[ray].") from None
 
-    address = options.environ.get("RAY_ADDRESS")
+    if address := options.environ.get("RAY_ADDRESS"):
+        check_address(address)
     try:
         local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
         ray.init(address or "local", logging_level=logging.ERROR, **({} if address else local))
@@ -58,6 +60,21 @@ def answer_on_ray(
         raise ServerError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from None
     finally:
         ray.shutdown()
+
+
+def check_address(address: str) -> None:
+    """Ray itself would try a wrong address for many minutes."""
+    if "://" in address:
+        raise InvalidRequest(
+            f"RAY_ADDRESS must be auto or the head's HOST:PORT, got {address}. "
+            "Ray Data has to be run on one of the cluster's nodes."
+        )
+    host, _, port = address.rpartition(":")
+    if host and port.isdecimal():
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except OSError as error:
+            raise ServerError(f"Nothing answers at RAY_ADDRESS ({address}): {error}") from None
 
 
 def _answers(
