@@ -32,3 +32,20 @@ def test_unset_fields_take_the_models_own_defaults():
     params = to_sampling_params(sampling, defaults, stream=False)
     assert (params.temperature, params.top_p, params.top_k) == (0.6, 1.0, 20)
     assert params.stop_token_ids == [5, 2]
+
+
+def test_chosen_tokens_stand_in_for_the_likeliest():
+    from vllm.logprobs import Logprob
+
+    from podllm.engine.convert import logprob_lists
+
+    position = {4: Logprob(-0.5), 28: Logprob(-1.0, 2, ","), 9: Logprob(float("-inf"), 3, "x")}
+    assert logprob_lists([4], [position], read_sampling({"logprob_token_ids": [9, 28]})) == {
+        "logprobs": [-0.5],
+        "top_logprobs": [
+            [
+                {"token": "x", "token_id": 9, "logprob": -9999},
+                {"token": ",", "token_id": 28, "logprob": -1.0},
+            ]
+        ],
+    }

@@ -15,6 +15,7 @@ SCHEMA = {
     "required": ["ok"],
     "additionalProperties": False,
 }
+COSTLY_SCHEMA = {"properties": {f"p{n}": {} for n in range(1000)}, "maxProperties": 750}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -72,11 +73,6 @@ def test_scoring_a_prompt_gives_token_ids_that_work_as_a_prompt(smol_server):
     assert [(c["text"], c["token_ids"]) for c in joined(by_ids)] == [("", by_text["token_ids"])]
 
 
-def test_chosen_tokens_can_stand_in_for_the_likeliest(smol_server):
-    (choice,) = joined(run(smol_server, GREEDY | {"max_tokens": 1, "logprob_token_ids": [9, 28]}))
-    assert [entry["token_id"] for entry in choice["top_logprobs"][0]] == [9, 28]
-
-
 def test_truncation_keeps_the_end_of_a_huge_prompt(smol_server):
     job = GREEDY | {"prompt": "word " * 500_000 + COUNT, "truncate_prompt_tokens": 9}
     (chunk,) = run(smol_server, job)
@@ -129,6 +125,10 @@ def test_structured_output_holds_on_native_and_openai_jobs(smol_server, constrai
     [
         (GREEDY | {"guided_regex": "("}, "structured_outputs"),
         (GREEDY | {"guided_json": {"type": "sandwich"}}, "structured_outputs"),
+        (GREEDY | {"guided_json": COSTLY_SCHEMA}, "structured_outputs"),
+        (GREEDY | {"temperature": 1, "n": 2, "seed": 2**63 - 1}, "seed"),
+        (GREEDY | {"temperature": 1, "n": 20, "seed": 2**63 - 10}, "seed"),
+        (GREEDY | {"logprob_token_ids": [9]}, "logprob_token_ids"),  # The CPU has the older runner.
         (GREEDY | {"bad_words": ["a b " * 400]}, "bad_words"),
         (GREEDY | {"allowed_token_ids": list(range(1025))}, "allowed_token_ids"),
         (GREEDY | {"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias"),

@@ -35,7 +35,11 @@ ROUTE_FIELDS = {
 def server(fast_model, tmp_path_factory):
     script = tmp_path_factory.mktemp("spawned") / "handler.py"
     script.write_text("import podllm\npodllm.run()\n")  # No `__main__` guard.
-    variables = {"MAX_MODEL_LEN": 128, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    variables = {
+        "MAX_MODEL_LEN": 128,
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "MAX_RESULT_BYTES": 2_000_000,
+    }
     with serve(script=script, MODEL_NAME=fast_model, **variables) as process:
         yield process
 
@@ -101,3 +105,11 @@ def test_a_stream_goes_on_while_huge_prompts_are_dealt_with(server):
             run(server, huge)
         assert run(server, huge | {"truncate_prompt_tokens": 5})[0]["usage"]["input"] == 5
         assert stream.result()[-1]["usage"]["output"] == 120
+
+
+@pytest.mark.parametrize("path", [None, "/v1/completions"])
+def test_a_result_that_cannot_fit_is_given_up_early(server, path):
+    body = SHORT | {"n": 4096, "max_tokens": 20, "logprobs": 20}
+    job = call(server, "/runsync?wait=300000", {"input": as_job(path, body)})
+    assert "MAX_RESULT_BYTES" in job["error"]
+    assert int(server.wait_for(rf"job={job['id']} .*output_tokens=(\d+)")[1]) < 4096 * 20 / 2

@@ -50,6 +50,10 @@ def test_what_has_one_meaning_is_cast_to_exact_types(given, meant):
         ({"structured_outputs": {"json": SCHEMA, "regex": None}}, {"json": SCHEMA}),
         ({"response_format": {"type": "json_object"}}, {"json_object": True}),
         (
+            {"response_format": {"type": "json_object", "json_schema": {"schema": SCHEMA}}},
+            {"json": SCHEMA},
+        ),
+        (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
             {"json": SCHEMA},
         ),

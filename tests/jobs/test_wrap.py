@@ -62,3 +62,15 @@ async def test_a_bug_in_it_is_logged_and_its_details_kept_from_the_caller(make_w
         await make_worker(buggy).run({"prompt": "a"})
     assert "hunter2" not in caught.value.text()
     assert "hunter2" in caplog.text
+
+
+async def test_each_answer_that_it_asks_for_has_its_own_usage(make_worker):
+    async def check_first(job, call_next):
+        async for _ in call_next({"input": {"prompt": "Is it safe?", "max_tokens": 5}}):
+            pass
+        async for chunk in call_next(job):
+            yield chunk
+
+    reply = make_worker(check_first).reply({"prompt": "a", "max_tokens": 1})
+    assert [chunk["usage"] async for chunk in reply.chunks] == [{"input": 1, "output": 1}]
+    assert reply.usage == {"input": 4, "output": 6}

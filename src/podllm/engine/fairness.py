@@ -18,14 +18,19 @@ class Seats:
         self._total = 0
         self._waiting: dict[Hashable, deque[tuple[int, asyncio.Future[None]]]] = {}
 
+    @property
+    def free(self) -> int:
+        return self.capacity - self._total
+
     @asynccontextmanager
-    async def taken(self, job: Hashable, count: int) -> AsyncIterator[None]:
-        if not self._taken[job] or (not self._waiting and self._total + count <= self.capacity):
+    async def taken(self, job: Hashable, count: int) -> AsyncIterator[int]:
+        """Yields how many other seats the job holds."""
+        if not self._taken[job] or (not self._waiting and count <= self.free):
             self._take(job, count)
         else:
             await self._wait(job, count)
         try:
-            yield
+            yield self._taken[job] - count
         finally:
             self._give_back(job, count)
 
@@ -55,7 +60,7 @@ class Seats:
             job = min(self._waiting, key=self._taken.__getitem__)
             count, turn = self._waiting[job][0]
             if not turn.cancelled():
-                if self._taken[job] and self._total + count > self.capacity:
+                if self._taken[job] and count > self.free:
                     return
                 self._take(job, count)
                 turn.set_result(None)

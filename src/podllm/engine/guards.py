@@ -1,19 +1,35 @@
-"""Refuses requests that vLLM accepts and that then kill its engine.
-
-Its GPU sampler keeps these lists in tables of a fixed size, and raises in mid-step past it.
-"""
+"""Refuses requests that vLLM accepts, and that then kill its engine or spoil others' answers."""
 
 from typing import Any
 
 from vllm import SamplingParams, envs
 from vllm.exceptions import VLLMValidationError
 
+from podllm.jobs.casts import INT64_MAX
+
+# The GPU sampler keeps these lists in tables of a fixed size, and raises in mid-step past it.
 _MOST_TOKEN_IDS = {"allowed_token_ids": 1024, "logit_bias": 1024}
 _MOST_STOP_TOKEN_IDS = 120  # The table holds 128, and the model's own end tokens join them.
 _MOST_BAD_WORD_CHARACTERS = 10_000
 
 
-def check_params(params: SamplingParams, tokenizer: Any) -> None:
+def check_seed(params: SamplingParams) -> None:
+    if params.seed is not None and params.seed + params.n - 1 > INT64_MAX:
+        raise VLLMValidationError(
+            f"seed plus n must fit 64 bits, since sample i has seed + i, got {params.seed}",
+            parameter="seed",
+        )
+
+
+def check_params(params: SamplingParams, config: Any, tokenizer: Any) -> None:
+    check_seed(params)
+    # The older model runner would give these to every request in the batch, for its top logprobs.
+    if params.logprob_token_ids and (config.speculative_config or not config.use_v2_model_runner):
+        raise VLLMValidationError(
+            "logprob_token_ids needs vLLM's V2 model runner and no speculative decoding. "
+            "Use logprobs on this worker.",
+            parameter="logprob_token_ids",
+        )
     limits = _MOST_TOKEN_IDS | (
         {"stop_token_ids": _MOST_STOP_TOKEN_IDS} if params.min_tokens else {}
     )

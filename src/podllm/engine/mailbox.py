@@ -35,6 +35,9 @@ class Mailbox:
         if output.finished:
             self._on_end(self)
         tokens = self._count(output)
+        if self._scope.gathered and not self._streams and tokens:
+            positions = (at for sample in output.outputs for at in sample.logprobs or ())
+            self._scope.gathered(tokens, sum(map(len, positions)))
         if self._scope.hold is None or not self._streams:
             self._deliver(output)
             return

@@ -1,7 +1,7 @@
 """vLLM's engine, made safe to share. Native jobs and vLLM's own routes both come through here."""
 
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 from vllm import SamplingParams
@@ -9,11 +9,13 @@ from vllm.engine.async_llm_engine import AsyncLLMEngine
 from vllm.sampling_params import RequestOutputKind
 
 from podllm.engine.fairness import Seats
-from podllm.engine.guards import check_params
+from podllm.engine.guards import check_params, check_seed
 from podllm.engine.mailbox import Mailbox
+from podllm.engine.schemas import SchemaChecker
 from podllm.jobs.engine_protocol import JobScope, current_job
 
 _PROMPTS_PER_TURN = 16
+_SMALLEST_GROUP = 8
 
 
 class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
@@ -22,13 +24,16 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
         self.unfinished: set[Mailbox] = set()
         replicas = self.vllm_config.parallel_config.data_parallel_size
         self.seats = Seats(self.vllm_config.scheduler_config.max_num_seqs * replicas)
+        self._schemas = SchemaChecker(self.vllm_config, self.renderer.tokenizer)
         _tokenize_in_turns(self.renderer)
 
     async def add_request(
         self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
     ) -> Mailbox:
         if isinstance(params, SamplingParams):
-            check_params(params, self.renderer.tokenizer)
+            check_params(params, self.vllm_config, self.renderer.tokenizer)
+            if params.structured_outputs is not None:
+                params = await self._schemas.checked(params)
         collector = await super().add_request(request_id, prompt, params, *args, **kwargs)
         mailbox = Mailbox(collector, _scope(), self.unfinished.discard)
         self.unfinished.add(mailbox)
@@ -37,53 +42,74 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
             mailbox.put(early)
         return mailbox
 
-    async def encode(self, *args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
-        async with (
-            self.seats.taken(_scope(), 1),
-            aclosing(super().encode(*args, **kwargs)) as steps,
-        ):
+    async def encode(self, *args: Any, **options: Any) -> AsyncGenerator[Any, None]:
+        async with self._seated(1, options), aclosing(super().encode(*args, **options)) as steps:
             async for output in steps:
                 yield output
 
     def generate(
-        self, prompt: Any, sampling_params: SamplingParams, request_id: str, **kwargs: Any
+        self,
+        prompt: Any,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        gather: bool = True,
+        **options: Any,
     ) -> AsyncGenerator[Any, None]:
-        run = self._seated if sampling_params.n <= self.seats.capacity else self._in_groups
-        return run(prompt, sampling_params, request_id, kwargs)
+        """Without `gather`, an unstreamed request's samples may come in several outputs."""
+        if sampling_params.n <= _SMALLEST_GROUP:
+            return self._generate(prompt, sampling_params, request_id, options)
+        return self._in_groups(prompt, sampling_params, request_id, options, gather)
 
-    async def _seated(
+    async def _generate(
         self, prompt: Any, params: SamplingParams, request_id: str, options: dict[str, Any]
     ) -> AsyncGenerator[Any, None]:
         async with (
-            self.seats.taken(_scope(), params.n),
+            self._seated(params.n, options),
             aclosing(super().generate(prompt, params, request_id, **options)) as steps,
         ):
             async for output in steps:
                 yield output
 
     async def _in_groups(
-        self, prompt: Any, params: SamplingParams, request_id: str, options: dict[str, Any]
+        self,
+        prompt: Any,
+        params: SamplingParams,
+        request_id: str,
+        options: dict[str, Any],
+        gather: bool,
     ) -> AsyncGenerator[Any, None]:
-        """More samples than there are seats, a batch at a time."""
+        """Many samples, as many at a time as there are free seats."""
+        check_seed(params)
         streams = params.output_kind == RequestOutputKind.DELTA
-        gathered = []
-        for first in range(0, params.n, self.seats.capacity):
+        gather = gather and not streams
+        gathered, first = [], 0
+        while first < params.n:
             group = params.clone()
-            group.n = min(self.seats.capacity, params.n - first)
+            group.n = min(max(self.seats.free, _SMALLEST_GROUP), params.n - first)
             if params.seed is not None:
                 group.seed = params.seed + first  # vLLM seeds sample i with seed + i.
             if not streams:
                 group.output_kind = RequestOutputKind.FINAL_ONLY
-            async with aclosing(self._seated(prompt, group, request_id, options)) as steps:
+            async with aclosing(self._generate(prompt, group, request_id, dict(options))) as steps:
                 async for output in steps:
                     for sample in output.outputs:
                         sample.index += first
                     output.finished &= first + group.n == params.n
-                    if not streams:
+                    if gather:
                         gathered += output.outputs
                         output.outputs = gathered
-                    if streams or output.finished:
+                    if output.finished or not gather:
                         yield output
+            first += group.n
+
+    @asynccontextmanager
+    async def _seated(self, count: int, options: dict[str, Any]) -> AsyncIterator[None]:
+        async with self.seats.taken(_scope(), count) as held_already:
+            # Long prompts can fill the KV cache before the seats run out, and then vLLM queues.
+            if self.scheduler_config.policy == "priority" and not options.get("priority"):
+                options["priority"] = held_already
+            yield
 
 
 def _scope() -> JobScope:

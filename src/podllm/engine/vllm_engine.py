@@ -8,12 +8,8 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import Any
 
 from prometheus_client import generate_latest
-from pydantic import ValidationError
 from vllm import SamplingParams
 from vllm.entrypoints.generate.beam_search.utils import BeamSearchSequence
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.renderers import TokenizeParams
-from vllm.renderers.inputs.preprocess import extract_prompt_components, parse_model_prompt
 
 from podllm.config import Settings
 from podllm.engine import caches, convert
@@ -24,14 +20,12 @@ from podllm.engine.failures import job_failure, start_failure
 from podllm.engine.health import Health
 from podllm.engine.media import guard_media
 from podllm.engine.options.minference import apply_minference
+from podllm.engine.rendering import Renderer
 from podllm.engine.shared_llm import SharedLLM
-from podllm.errors import InvalidRequest, ServerError
-from podllm.jobs import limits
+from podllm.errors import ServerError
 from podllm.jobs.delta import Delta
-from podllm.jobs.engine_protocol import Conversation, ModelFacts, Prompt, Rendered, Response
+from podllm.jobs.engine_protocol import ModelFacts, Prompt, Rendered, Response
 from podllm.jobs.sampling import Sampling
-
-_MESSAGES_READ_INLINE = 100
 
 
 class VllmEngine:
@@ -65,6 +59,7 @@ class VllmEngine:
         except Exception as error:
             raise start_failure(f"{type(error).__name__}: {error}") from error
         self.model = describe_model(self._llm, self._app)
+        self._renderer = Renderer(self._app.state, self.model)
         self._llm._run_output_handler()  # Else only the first request would start it.
         self._lifetime.callback(asyncio.create_task(self._health.watch(self._llm)).cancel)
         caches.save_in_background(self._settings)
@@ -84,46 +79,7 @@ class VllmEngine:
             raise self._health.check(self._llm) or error from None
 
     async def render(self, prompt: Prompt, keep_last: int | None) -> Rendered:
-        field = "messages" if isinstance(prompt, Conversation) else "prompt"
-        truncation = {"truncate_prompt_tokens": keep_last, "truncation_side": keep_last and "left"}
-        try:
-            if isinstance(prompt, Conversation):
-                rendered = await self._render_chat(prompt, truncation)
-            else:
-                (rendered,) = await self._llm.renderer.render_cmpl_async(
-                    [parse_model_prompt(self._llm.model_config, prompt)],
-                    TokenizeParams(max_total_tokens=self.model.context, **truncation),
-                )
-        except Exception as error:
-            if getattr(error, "parameter", None) in ("input_tokens", "input_text"):
-                raise limits.too_long(field, f"over {self.model.context:,}", self.model) from None
-            raise job_failure(error, field) from error
-        token_ids = extract_prompt_components(self._llm.model_config, rendered).token_ids
-        if not token_ids:
-            raise InvalidRequest(f"{field} has no tokens", field)
-        return Rendered(token_ids, rendered)
-
-    async def _render_chat(self, chat: Conversation, truncation: dict[str, Any]) -> Any:
-        def read() -> Any:
-            return ChatCompletionRequest(
-                messages=chat.messages, chat_template_kwargs=chat.template_values, **truncation
-            )
-
-        try:
-            short = len(chat.messages) <= _MESSAGES_READ_INLINE
-            request = read() if short else await asyncio.to_thread(read)
-        except ValidationError as error:
-            position = error.errors()[0]["loc"][1:2]
-            raise InvalidRequest(
-                f"messages{list(position)} is not a message in OpenAI's form: a role, and a "
-                "content that is a text or a list of parts",
-                "messages",
-            ) from None
-        result = await self._app.state.online_renderer.render_chat(request)
-        if not isinstance(result, tuple):
-            raise InvalidRequest(result.error.message, "messages")
-        _, (rendered,) = result
-        return rendered
+        return await self._renderer.render(prompt, keep_last)
 
     async def generate(
         self, prompt: Rendered, sampling: Sampling, adapter: str | None, *, stream: bool
@@ -135,8 +91,11 @@ class VllmEngine:
                     yield delta
                 return
             params = convert.to_sampling_params(sampling, self._defaults, stream=stream)
-            request_id = next(self._request_ids)
-            outputs = self._llm.generate(prompt.payload, params, request_id, lora_request=lora)
+            options: dict[str, Any] = {"lora_request": lora}
+            if sampling.structured_outputs:
+                options |= self._renderer.place_constraint(prompt, params)
+            engine_input, request_id = prompt.payload.engine_input, next(self._request_ids)
+            outputs = self._llm.generate(engine_input, params, request_id, gather=False, **options)
             prompt_told = False
             async with aclosing(outputs):
                 async for output in outputs:
@@ -147,9 +106,7 @@ class VllmEngine:
                             convert.add_prompt_facts(delta, output, sampling)
                         yield delta
         except Exception as error:
-            field = "structured_outputs" if sampling.structured_outputs else None
-            failure = job_failure(error, getattr(error, "parameter", None) or field)
-            raise self._health.check(self._llm) or failure from error
+            raise self._health.check(self._llm) or job_failure(error) from error
 
     async def _search(self, prompt: Rendered, sampling: Sampling, lora: Any) -> list[Delta]:
         params = SamplingParams(
@@ -161,7 +118,7 @@ class VllmEngine:
 
         async def next_tokens(token_ids: list[int]) -> Any:
             tokens = [*prompt.token_ids, *token_ids]
-            longer = BeamSearchSequence(prompt.payload, tokens, []).get_prompt()
+            longer = BeamSearchSequence(prompt.payload.engine_input, tokens, []).get_prompt()
             steps = self._llm.generate(longer, params, next(self._request_ids), lora_request=lora)
             (sample,) = [output async for output in steps][-1].outputs
             if not sample.logprobs:

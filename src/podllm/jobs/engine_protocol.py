@@ -72,6 +72,8 @@ class JobScope:
     """The engine counts tokens here."""
     hold: Callable[[HeldStep], None] | None = None
     """If set, the engine holds each step of a stream back, and tells this."""
+    gathered: Callable[[int, int], None] | None = None
+    """Told of the tokens and the logprobs in each unstreamed answer, as it ends."""
 
 
 current_job: ContextVar[JobScope] = ContextVar("current_job")

@@ -84,7 +84,8 @@ class JobService:
             return
         call = await self._read_call(job, shape)
         if not shape.stream:
-            yield await openai_answer.read_body(call, self._engine, JobScope(usage))
+            limit = self._settings.max_result_bytes
+            yield await openai_answer.read_body(call, self._engine, JobScope(usage), limit)
             return
         async with aclosing(
             openai_answer.read_events(call, self._engine, JobScope(usage))

@@ -16,7 +16,7 @@ MAX_DEPTH = 100
 def is_small(value: Any) -> bool:
     """Whether reading it takes too little time to hold up other jobs."""
     budget = 2000
-    for level in _levels(value):
+    for level in levels(value):
         budget -= sum(map(len, level))
         if budget < 0:
             return False
@@ -39,7 +39,7 @@ def check_size(job_input: dict[str, Any], settings: Settings) -> None:
 def check_values(name: str, value: Any) -> None:
     """Refuse what JSON can carry but a tokenizer or the engine's wire format cannot."""
     _check_depth(name, value, MAX_DEPTH)  # JSON given as text was not looked into before.
-    for level in _levels([value]):
+    for level in levels([value]):
         for container in level:
             items = [*container, *container.values()] if isinstance(container, dict) else container
             for item in items:
@@ -80,6 +80,14 @@ def too_long(field: str, tokens: str, model: ModelFacts) -> InvalidRequest:
     )
 
 
+def result_too_large(max_bytes: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"The result is larger than MAX_RESULT_BYTES ({max_bytes:,}). "
+        "Stream this job, or split it into several.",
+        code=413,
+    )
+
+
 def _least_tokens(prompt: Any, longest_token: int) -> float:
     if isinstance(prompt, str):
         return len(prompt) / longest_token
@@ -91,13 +99,13 @@ def _least_tokens(prompt: Any, longest_token: int) -> float:
 
 
 def _check_depth(name: str, value: Any, most: int) -> None:
-    if any(depth > most for depth, _ in enumerate(_levels(value), start=1)):
+    if any(depth > most for depth, _ in enumerate(levels(value), start=1)):
         raise InvalidRequest(
             f"{name[:100]} is nested too deeply: the limit is {MAX_DEPTH} levels", name[:100]
         )
 
 
-def _levels(value: Any) -> Iterator[list[Any]]:
+def levels(value: Any) -> Iterator[list[Any]]:
     """The lists and objects inside `value`, one depth at a time."""
     level = [value] if isinstance(value, dict | list) else []
     while level:

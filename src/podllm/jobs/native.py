@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import Any
 
 from podllm.config import Settings
-from podllm.errors import InvalidRequest
+from podllm.jobs import limits
 from podllm.jobs.delta import Delta
 from podllm.jobs.engine_protocol import Engine
 from podllm.jobs.pacing import Backlog
@@ -31,7 +31,8 @@ class NativeAnswer:
     ) -> None:
         self._request = request
         self._settings = settings
-        self._usage = usage
+        self._job_usage = usage  # A wrap may ask for several answers in one job.
+        self._usage = {"input": 0, "output": 0}
         self._running_jobs = running_jobs
         self._sequences = Sequences(request, engine, settings, self._receive)
         self._streams = request.own.stream and not self._sequences.whole
@@ -77,11 +78,7 @@ class NativeAnswer:
         self._gathered_bytes += delta.size()
         limit = self._settings.max_result_bytes
         if self._gathered_bytes > limit and not self._request.own.stream:
-            raise InvalidRequest(
-                f"The result is larger than MAX_RESULT_BYTES ({limit:,}). "
-                "Stream this job, or split it into several.",
-                code=413,
-            )
+            raise limits.result_too_large(limit)
 
     def _queue(self, delta: Delta, *, counted: bool) -> None:
         size = delta.size() + self._choice_bytes
@@ -93,6 +90,7 @@ class NativeAnswer:
 
     def _chunk(self, deltas: Iterable[Delta]) -> Chunk:
         choices = {index: self._choice(index) for index in self._always_listed}
+        before = dict(self._usage)
         for delta in deltas:
             if delta.index not in choices:
                 choices[delta.index] = self._choice(delta.index)
@@ -102,6 +100,8 @@ class NativeAnswer:
             if not self._streams:
                 choice["tokens"] = [choice["text"]]
         self._usage["input"] = self._sequences.total_input_tokens
+        for side, tokens in self._usage.items():
+            self._job_usage[side] += tokens - before[side]
         chunk: Chunk = {
             "seq": self._seq,
             "choices": [choices[index] for index in sorted(choices)],

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import Any
 
 from podllm.errors import InvalidRequest, PodllmError, ServerError, read_error
-from podllm.jobs import routes, sse
+from podllm.jobs import limits, routes, sse
 from podllm.jobs.engine_protocol import (
     Engine,
     HeldStep,
@@ -22,12 +22,32 @@ from podllm.service import MAX_CHUNK_BYTES
 
 # SSE text is JSON inside a JSON string: escaping can double it.
 _CHUNK_ROOM = MAX_CHUNK_BYTES // 2 - 1000
+_LEAST_LOGPROB_BYTES = 10
 
 
-async def read_body(call: RouteCall, engine: Engine, scope: JobScope) -> Any:
+async def read_body(call: RouteCall, engine: Engine, scope: JobScope, max_bytes: int) -> Any:
+    """Gives up as soon as the answers that the route is gathering cannot fit `max_bytes`."""
+    least_bytes = 0
+
+    def gathered(tokens: int, logprobs: int) -> None:
+        nonlocal least_bytes
+        least_bytes += tokens + _LEAST_LOGPROB_BYTES * logprobs
+        if least_bytes > max_bytes and not giving_up.expired():
+            giving_up.reschedule(0)
+
+    # A beam search's logprobs are its own, and no part of the result.
+    scope.gathered = None if call.body.get("use_beam_search") else gathered
     current_job.set(scope)
-    async with engine.call(call.method, call.route, call.body) as response:
-        content = await _whole(response)
+    try:
+        async with (
+            asyncio.timeout(None) as giving_up,
+            engine.call(call.method, call.route, call.body) as response,
+        ):
+            content = await _whole(response)
+    except TimeoutError:
+        raise limits.result_too_large(max_bytes) from None
+    finally:
+        scope.gathered = None
     if "json" in response.content_type:
         return json.loads(content)
     if response.content_type.startswith("text/") or not content:

@@ -10,7 +10,7 @@ from podllm.jobs import limits, routes
 from podllm.jobs.casts import FLAG, show, whole
 from podllm.jobs.engine_protocol import Conversation, ModelFacts
 from podllm.jobs.names import Fields, unknown_name
-from podllm.jobs.request import check_vocabulary, list_prompts, sort_input
+from podllm.jobs.request import Batching, NativeInput, check_vocabulary, list_prompts, sort_input
 from podllm.jobs.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from podllm.jobs.sampling import CASTS, SAMPLING_NAMES, Sampling, read_sampling
 from podllm.jobs.shape import BODY_NAMES, ROUTE_NAMES
@@ -31,6 +31,7 @@ _CASTS = {
     "stop_sequences": CASTS["stop"],
     "stream": FLAG,
 }
+_BESIDE_A_BODY = {"method", "metadata", "use_openai_format", "batch_size", *Batching.model_fields}
 _SCHEMA_FIELDS = ("structured_outputs", "response_format", "text", "output_config", "tools")
 _PROMPT_FIELDS = {CHAT: "messages", MESSAGES: "messages", COMPLETIONS: "prompt", RESPONSES: "input"}
 _LIST_FIELDS = ("prompt", "input", "documents", "queries", "items", "text_1", "text_2", "data_2")
@@ -50,6 +51,13 @@ def read_openai(job_input: dict[str, Any], settings: Settings, model: ModelFacts
         for typed in spellings:
             if job_input.get(typed) is not None:
                 given.add(name, job_input[typed], typed)
+    for name in job_input.keys() - {*ROUTE_NAMES, *BODY_NAMES, *_BESIDE_A_BODY}:
+        if job_input[name] is None:
+            continue
+        if name in SAMPLING_NAMES or name in NativeInput.model_fields:
+            body_name = given.typed.get("body", "openai_input")
+            raise InvalidRequest(f"In an OpenAI job, {name} belongs in {body_name}", name)
+        logger.warning("Not a field of input, and so not read: %s", show(name))
     field = given.typed.get("route", "openai_route")
     route = routes.check_route(given.values.get("route", CHAT), field, settings, model)
     method = routes.OFFERED[route]
@@ -149,6 +157,12 @@ def _checked(route: str, body: dict[str, Any], settings: Settings, model: ModelF
     for name, cast in _CASTS.items():
         if name in accepted and body.get(name) is not None:
             body[name] = cast.read(name, body[name])
+    if "use_beam_search" in accepted and FLAG.read(
+        "use_beam_search", body.get("use_beam_search") or 0
+    ):
+        # The route would drop what a beam search cannot apply. It does read these two.
+        read_by_route = {"temperature", "include_stop_str_in_output"}
+        read_sampling({name: body[name] for name in body.keys() & SAMPLING_NAMES - read_by_route})
     for name, value in body.items():
         limits.check_values(name[:100], [name, value])
         if name in _SCHEMA_FIELDS:

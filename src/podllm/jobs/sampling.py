@@ -100,7 +100,7 @@ class Sampling(BaseModel):
         None, "Return each token's logprob, and those of this many likeliest tokens."
     )
     logprob_token_ids: Annotated[list[int], TOKEN_IDS] = _field(
-        [], "List these tokens in `top_logprobs`, in place of the likeliest."
+        [], "List these tokens in `top_logprobs`, not the likeliest. Needs vLLM's V2 runner."
     )
     prompt_logprobs: Annotated[int | None, _NATURAL] = _field(None, "`logprobs`, for the prompt.")
     detokenize: Annotated[bool, FLAG] = _field(True, "False returns token ids and no text.")

@@ -21,6 +21,7 @@ from podllm.jobs.request import NativeRequest, check_vocabulary
 from podllm.jobs.sampling import Sampling
 
 _GREEDY_BELOW = 1e-5  # vLLM's own threshold.
+_MOST_COPIES_STREAMED = 64  # Copying each token thousands of times would hold up other jobs.
 _RENDERS_AT_ONCE = 4  # All jobs share one tokenizer thread.
 
 
@@ -50,8 +51,9 @@ class Sequences:
         greedy = temperature < _GREEDY_BELOW and not asked.use_beam_search
         self._once = greedy or asked.max_tokens == 0
         self._ranks = not self._once and not asked.use_beam_search and asked.width > asked.n
-        self.whole = self._ranks or asked.use_beam_search
-        """Whether an answer is known only at its end."""
+        many_copies = self._once and asked.n > _MOST_COPIES_STREAMED
+        self.whole = self._ranks or asked.use_beam_search or many_copies
+        """Whether an answer is sent only at its end."""
         self.list_names = _list_names(request)
         """The fields of a choice with an entry per token that the caller asked for."""
 
@@ -153,7 +155,10 @@ class Sequences:
     def _pass_on(self, position: int, delta: Delta) -> None:
         asked = self._request.sampling
         if delta.finish_reason in ("error", "abort"):
-            failure = ServerError("The engine gave up on this prompt.")
+            failure = ServerError(
+                "The engine gave up on this prompt."
+                + " A schema that no text can meet does that." * bool(asked.structured_outputs)
+            )
             if len(self._request.prompts) == 1:
                 raise failure
             delta.finish_reason, delta.error = "error", failure

@@ -67,10 +67,10 @@ def _read_response_format(fields: dict[str, Any]) -> dict[str, Any] | None:
     match fields.get("type"):
         case "text":
             return None
-        case "json_object" if fields.get("schema") is None:
+        case "json_object" if not (fields.get("schema") or fields.get("json_schema")):
             return {"json_object": True}
         case "json_object" | "json_schema":
-            holder = OBJECT.read("response_format.json_schema", fields.get("json_schema", fields))
+            holder = OBJECT.read("response_format.json_schema", fields.get("json_schema") or fields)
             path = "response_format.json_schema.schema"
             return {"json": _SCHEMA.read(path, holder.get("schema"))}
         case "structural_tag":

@@ -23,6 +23,10 @@ def apply_defaults(chosen: Chosen, settings: Settings, findings: Findings) -> No
     args.enable_log_requests = settings.enable_log_requests
     chosen.default("max_model_len", AUTO_LENGTH)
     chosen.default("served_model_name", [args.model])
+    # These two keep one job from hurting another: a newcomer goes ahead of a large job's later
+    # sequences, and an image that a cancelled job never sent is not taken for sent.
+    chosen.default("scheduling_policy", "priority")
+    chosen.default("mm_processor_cache_gb", 0)
     if args.lora_modules:
         chosen.override("enable_lora", True)
     if platforms.current_platform.is_cpu():
