@@ -104,6 +104,7 @@ def test_images_and_where_they_may_come_from(media_host, tmp_path):
         MM_PROCESSOR_KWARGS='{"do_image_splitting": false}',
         LIMIT_MM_PER_PROMPT='{"image": 1}',
         SKIP_MM_PROFILING=True,
+        VLLM_CPU_NUM_OF_RESERVED_CPU=0,  # Several threads in a forked engine, even on two cores.
         ALLOWED_MEDIA_DOMAINS="127.0.0.1",
     ) as server:
         inline = "data:image/png;base64," + base64.b64encode(png("red")).decode()

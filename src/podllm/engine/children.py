@@ -35,13 +35,14 @@ def _core_main(parent: int, report: Path, *args: Any, **kwargs: Any) -> None:
     for inherited in (signal.SIGTERM, signal.SIGINT, signal.SIGALRM):
         signal.signal(inherited, signal.SIG_DFL)
     _settle(parent, report, EngineCoreProc)
+    cpu_fork.set_up_core()
     WorkerProc.worker_main = staticmethod(partial(_worker_main, os.getpid(), report))
     _vllm_core_main(*args, **kwargs)
 
 
 def _worker_main(parent: int, report: Path, *args: Any, **kwargs: Any) -> None:
     _settle(parent, report, WorkerProc)
-    cpu_fork.bind_worker()
+    cpu_fork.set_up_worker()
     _vllm_worker_main(*args, **kwargs)
 
 

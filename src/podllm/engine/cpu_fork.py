@@ -7,13 +7,17 @@ process loads. A spawned process imports everything again, so the same is done h
 import ctypes
 import os
 import threading
+from typing import Any
 
 import torch
+from vllm.utils.ompmultiprocessing import OMPProcessManager
 
 _METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _forked = False
+_core_threads: int | None = None
+"""Set where the model runs in the core's own process."""
 
 
 def wanted() -> bool:
@@ -21,19 +25,39 @@ def wanted() -> bool:
     return os.environ.get(_METHOD, "fork") == "fork" and threading.active_count() == 1
 
 
-def enable() -> None:
-    global _forked
+def enable(config: Any, *, executor_chosen: bool) -> None:
+    global _forked, _core_threads
     _forked = True
     os.environ[_METHOD] = "fork"
     torch.set_num_threads(1)  # An OpenMP pool does not survive a fork, so none may start.
+    # One rank gets a process of its own only for that environment. It and the core would each
+    # spin while waiting for the other, so it runs in the core, as it does on a GPU.
+    placement = OMPProcessManager(config)
+    if (
+        config.parallel_config.world_size_across_dp == 1
+        and placement.auto_setup
+        and not executor_chosen
+    ):
+        config.parallel_config.distributed_executor_backend = "uni"
+        _core_threads = len(placement.cpu_lists[0])
 
 
-def bind_worker() -> None:
+def set_up_core() -> None:
+    if _core_threads:
+        _prepare_to_compute(_core_threads)
+
+
+def set_up_worker() -> None:
     if not _forked:
         return
     if cores := os.environ.get("GOMP_CPU_AFFINITY"):
         os.sched_setaffinity(0, map(int, cores.split()))
-    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0))))
+    _prepare_to_compute(int(os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0))))
+
+
+def _prepare_to_compute(threads: int) -> None:
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
     # Keep freed tensors' pages, as tcmalloc would, instead of faulting them in on every step.
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)

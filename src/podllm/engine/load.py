@@ -63,7 +63,7 @@ def _start(args: Namespace, health: Health, builder: AppBuilder) -> SharedLLM:
             cli_args.propagate_flash_late_interaction(args, engine_args)
             config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
             if fork_on_cpu:
-                cpu_fork.enable()
+                cpu_fork.enable(config, executor_chosen=bool(args.distributed_executor_backend))
             with (
                 children.supervised(report),
                 _main_module_hidden(),
