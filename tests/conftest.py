@@ -28,3 +28,8 @@ def smol_server():
 def fake_server():
     with serve(FAKE) as server:
         yield server
+
+
+def pytest_collection_modifyitems(items):
+    """The test with two engines goes first, while the shared one is not yet a third."""
+    items.sort(key=lambda item: item.path.name != "test_batch_engine.py")
