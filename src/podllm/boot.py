@@ -118,7 +118,8 @@ def serve_http(start: Start, address: Address, on_ready: Callable[[], None] = la
 
     async def answer(service: JobService) -> None:
         async with endpoint.sharing_metrics(service.metrics):
-            await work(RunPodQueue.local(endpoint.queue_socket), service, settings)
+            queue = RunPodQueue.local(endpoint.queue_socket)
+            await work(queue, service, settings, on_stop=endpoint.set_leaving)
 
     with suppress(Stopped), _stop_signals(), Endpoint(address, settings, start.environ) as endpoint:
         try:

@@ -31,7 +31,8 @@ def test_each_prompt_gets_its_samples_in_order(llm):
 
 def test_a_list_of_several_jobs_keeps_its_order(llm):
     prompts = [[100] * (1 + number % 3) for number in range(70)]
-    samples = llm.generate(prompts, max_tokens=1, prompt_logprobs=0)
+    samples = llm.generate(prompts, max_tokens=1, prompt_logprobs=2)
+    assert [len(top or ()) for top in samples[2][0].prompt_top_logprobs] == [0, 2, 2]
     assert [len(sample.prompt_token_ids) for (sample,) in samples] == list(map(len, prompts))
     assert [sample.prompt_index for (sample,) in samples] == list(range(70))
 

@@ -93,6 +93,19 @@ def test_ctrl_c_delivers_the_running_job_and_leaves_no_process():
         assert "Traceback" not in server.log
 
 
+def test_the_health_check_fails_while_running_jobs_get_their_grace():
+    with serve(FAKE, SHUTDOWN_GRACE=600) as server, connect(server) as http:
+        job_id = http.post("/run", json=job("stall", stream=True)).json()["id"]
+        while not http.get(f"/stream/{job_id}").json()["stream"]:
+            pass
+        server.popen.send_signal(signal.SIGTERM)
+        server.wait_for("Shutting down with 1 jobs")
+        http.get("/metrics")  # It goes to the worker and back, behind the word that it is leaving.
+        assert http.get("/ping").status_code == 503
+        assert http.post(f"/cancel/{job_id}").json()["status"] == "CANCELLED"
+        assert server.wait() == 0
+
+
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 0), (signal.SIGKILL, -9)])
 def test_a_signal_during_the_load_leaves_no_process(tmp_path, number, code):
     os.mkfifo(tmp_path / "gate")

@@ -6,7 +6,6 @@ raises a server error after it, `die` breaks the engine, and `wide` makes each t
 """
 
 import asyncio
-import itertools
 import json
 from collections import Counter
 from contextlib import aclosing, asynccontextmanager
@@ -19,6 +18,7 @@ from podllm.jobs.sampling import CASTS, Sampling
 
 _FIELDS = frozenset({*CASTS, "model", "stream", "stream_options", "echo", "response_format"})
 _FIELDS -= {"best_of", "detokenize", "early_stopping", "extra_args"}
+_LIKELIEST = [{"token": f" {n}", "token_id": n, "logprob": -1.0 - n} for n in range(20)]
 
 FACTS = ModelFacts(
     names=["fake"],
@@ -144,11 +144,13 @@ def _delta(sample, steps, prompt, sampling: Sampling):
     if sampling.logprobs is not None:
         lists["logprobs"] = [-1 / (sample + 1)] * len(ids)
     if sampling.logprobs:
-        top = [{"token": f" {n}", "token_id": n, "logprob": -1.0 - n} for n in range(20)]
-        lists["top_logprobs"] = list(itertools.repeat(top[: sampling.logprobs], len(ids)))
+        lists["top_logprobs"] = [_LIKELIEST[: sampling.logprobs]] * len(ids)
     if sampling.prompt_logprobs is not None and sample == 0 and ids[0] == 0:
         lists["prompt_token_ids"] = list(prompt.token_ids)
-        lists["prompt_logprobs"] = [None] + [-2.0] * (len(prompt.token_ids) - 1)
+        scored = len(prompt.token_ids) - 1
+        lists["prompt_logprobs"] = [None] + [-2.0] * scored
+        if count := sampling.prompt_logprobs:
+            lists["prompt_top_logprobs"] = [None] + [_LIKELIEST[:count]] * scored
     text = "".join(text for _, text in steps) if sampling.detokenize else ""
     reason = "length" if ids[-1] == sampling.max_tokens - 1 else None
     return Delta(sample, text, len(ids), lists, reason)

@@ -8,7 +8,7 @@ from podllm.client.results import Answer
 from podllm.errors import PodllmError
 
 PER_SAMPLE_EXTRAS = ("token_ids", "logprobs", "top_logprobs")
-PER_ROW_EXTRAS = ("prompt_token_ids", "prompt_logprobs")
+PER_ROW_EXTRAS = ("prompt_token_ids", "prompt_logprobs", "prompt_top_logprobs")
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,8 +55,9 @@ class _Filler:
         if sampling.logprobs is not None:
             alternatives = sampling.logprobs + len(sampling.logprob_token_ids)
             self._output_bytes += tokens * (_LOGPROB_BYTES + _ALTERNATIVE_BYTES * alternatives)
-        # A prompt is sent once. Scored, it comes back as an id and a logprob per few bytes.
-        self._prompt_weight = 1 if sampling.prompt_logprobs is None else 10
+        # A prompt is sent once. Scored, it comes back as an id and logprobs per few bytes.
+        listed = sampling.prompt_logprobs
+        self._prompt_weight = 1 if listed is None else 10 + listed * _ALTERNATIVE_BYTES // 3
 
     def add(self, position: int, prompt: Any) -> None:
         size = self._output_bytes + self._prompt_weight * len(encode(prompt))

@@ -40,6 +40,7 @@ class Sample:
     prompt_token_ids: list[int] | None = None
     """With `prompt_logprobs`, on a prompt's first sample."""
     prompt_logprobs: list[float | None] | None = None
+    prompt_top_logprobs: list[list[dict[str, Any]] | None] | None = None
     error: PodllmError | None = None
     """With `on_error="return"`, why the prompt has no answer."""
 
@@ -63,6 +64,7 @@ class Sample:
                 top_logprobs=choice.get("top_logprobs"),
                 prompt_token_ids=choice.get("prompt_token_ids"),
                 prompt_logprobs=choice.get("prompt_logprobs"),
+                prompt_top_logprobs=choice.get("prompt_top_logprobs"),
                 error=answer.error,
             )
             for number, choice in enumerate(choices)

@@ -52,6 +52,8 @@ class Parent:
             match Say(what):
                 case Say.READY:
                     queue.ready = True
+                case Say.LEAVING:
+                    queue.leaving = True
                 case Say.FAILED:
                     queue.fail_all(read_error(text))
                 case Say.SHARING_METRICS | Say.NOT_SHARING_METRICS as change:

@@ -36,6 +36,7 @@ class Say(StrEnum):
 
     READY = auto()
     FAILED = auto()
+    LEAVING = auto()
     SHARING_METRICS = auto()
     METRICS = auto()
     NOT_SHARING_METRICS = auto()

@@ -72,6 +72,10 @@ class Endpoint:
     def set_ready(self) -> None:
         self._say(Say.READY)
 
+    def set_leaving(self) -> None:
+        """Fail the health check, so that a load balancer sends no more while running jobs end."""
+        self._say(Say.LEAVING)
+
     def set_failed(self, error: PodllmError) -> None:
         """Fail the health check, and answer every open and later job with `error`."""
         self._say(Say.FAILED, error.text())

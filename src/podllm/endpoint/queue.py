@@ -33,6 +33,7 @@ class JobQueue:
         self.outcomes: Counter[Status] = Counter()
         self.retried = 0
         self.ready = False
+        self.leaving = False
         self.failure: PodllmError | None = None
         self._on_end = on_end
         self._to_stop: set[str] = set()

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import signal
 from asyncio import Future
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any
 
@@ -29,7 +29,12 @@ _LOCAL_POLL_LINGER = 0.1
 _UPLOADS_AT_SHUTDOWN, _UPLOADS_WHEN_BROKEN = 4.0, 10.0
 
 
-async def work(queue: RunPodQueue, service: Service, settings: Settings) -> None:
+async def work(
+    queue: RunPodQueue,
+    service: Service,
+    settings: Settings,
+    on_stop: Callable[[], None] = lambda: None,
+) -> None:
     """Answer jobs until SIGTERM or SIGINT. Raises `ServerError` when the engine breaks."""
     slots, limit = settings.max_concurrency, settings.max_result_bytes
     with _stop_signals() as (stop, hurry):
@@ -38,6 +43,7 @@ async def work(queue: RunPodQueue, service: Service, settings: Settings) -> None
             try:
                 await _first_of(stop, broken)
                 if not broken.done():
+                    on_stop()
                     await _shut_down(intake, jobs, settings.shutdown_grace, hurry, broken)
                 if broken.done():
                     intake.abandon()  # A job that came now could only fail.
