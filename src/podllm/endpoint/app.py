@@ -23,7 +23,7 @@ class HealthCheck:
         self._queue = queue
 
     async def ping(self, _request: web.Request) -> web.Response:
-        """204 while the model loads, 200 when it is ready, 503 once it has failed or is stopping."""
+        """204 while the model loads, 200 when it is ready, 503 once it has failed or must stop."""
         if self._queue.failure or self._queue.leaving:
             return web.json_response({"status": "unhealthy"}, status=503)
         if self._queue.ready:
