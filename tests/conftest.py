@@ -7,6 +7,8 @@ from tests.support.models import SMOL, make_fast_model
 from tests.support.servers import FAKE, serve
 
 os.environ.update(STAY_LOCAL)
+# Else each engine compiles parts of its sampler on first use, which takes longer than its tests.
+os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 
 @pytest.fixture(scope="session")

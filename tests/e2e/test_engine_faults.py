@@ -47,10 +47,6 @@ def started(model, until=READY, **variables):
             yield queue, worker
 
 
-def engine_of(worker):
-    return next(process for process in worker.descendants() if "EngineCor" in process.name())
-
-
 def run_endless_jobs(queue):
     jobs = queue.submit_all(ENDLESS_JOBS)
     queue.wait_until(lambda: jobs[0].chunk_uploads and all(job.taken_at for job in jobs))
@@ -120,7 +116,7 @@ class TestAnEngineWithOneSlot:
         queue, worker = running
         jobs, queued = run_endless_jobs(queue), queue.submit(SHORT)
         processes = worker.descendants()
-        engine_of(worker).suspend()
+        worker.engine().suspend()
         assert worker.wait() != 0
         assert_told(jobs, "ENGINE_STALL_TIMEOUT")
         assert queued.status == "IN_QUEUE"
@@ -131,7 +127,7 @@ def test_a_dead_engine_fails_the_running_jobs_and_burns_no_queued_one(model):
     with started(model, MAX_CONCURRENCY=4) as (queue, worker):
         jobs, queued = run_endless_jobs(queue), queue.submit(SHORT)
         processes = worker.descendants()
-        engine_of(worker).kill()
+        worker.engine().kill()
         assert worker.wait() != 0
         assert_told(jobs, "(?i)engine")
         assert queued.status == "IN_QUEUE"
@@ -172,7 +168,7 @@ def test_under_the_sdks_loop_jobs_are_answered_and_a_dead_engine_ends_the_worker
 
         jobs, queued = run_endless_jobs(queue), queue.submit(SHORT)
         processes = worker.descendants()
-        engine_of(worker).kill()
+        worker.engine().kill()
         assert worker.wait() != 0
         assert [job.error["type"] for job in jobs] == ["server_error"] * 4
         assert queued.status == "IN_QUEUE"

@@ -84,8 +84,7 @@ async def test_real_vllm_loads_serves_a_crowd_and_is_reported_dead(fast_model):
         assert "vllm:generation_tokens_total" in http.get("/metrics").text
 
         family = server.descendants()
-        (engine,) = [process for process in family if "EngineCore" in process.name()]
-        engine.kill()
+        server.engine().kill()
         wait_for_status(health, "/ping", 503)
         assert http.post("/runsync", json=job("Hi")).json()["status"] == "FAILED"
         server.popen.terminate()

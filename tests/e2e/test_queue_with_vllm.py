@@ -88,6 +88,6 @@ def test_sigkill_ends_the_engine_too(queue, worker):
     job = queue.submit({"prompt": "Once", "stream": True, "max_tokens": 500, "ignore_eos": True})
     queue.wait_until(lambda: job.chunk_uploads)
     processes = worker.descendants()
-    assert any("EngineCor" in process.name() for process in processes)
+    assert worker.engine() in processes
     worker.popen.kill()
     assert not survivors(processes)

@@ -83,7 +83,8 @@ def test_both_forms_start_a_worker_and_the_second_needs_only_the_volume(fast_mod
     with Hub() as hub:
         hub.publish("org/model", files_of(fast_model))
         place = {"MODEL_NAME": "org/model", "BASE_PATH": volume, **hub.environment}
-        place["VLLM_CPU_CI_ENV"] = 1  # Traces the model as the forms ask, but compiles no C++.
+        # Traces the model as the forms ask, but compiles no C++.
+        place |= {"TORCHDYNAMO_DISABLE": 0, "VLLM_CPU_CI_ENV": 1}
         for number, form in enumerate([OLDER_FORM, NEWER_FORM]):
             container = tmp_path / f"container-{number}"
             with worker_on_a_queue(

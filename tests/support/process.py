@@ -71,6 +71,10 @@ class Process:
         except psutil.NoSuchProcess:
             return []
 
+    def engine(self):
+        """Found by the log: whether vLLM can rename its process depends on the environment."""
+        return psutil.Process(int(self.wait_for(r"EngineCore pid=(\d+)")[1]))
+
     def __enter__(self):
         return self
 

@@ -1,7 +1,7 @@
 """Starts vLLM, and sees that it ends."""
 
 import logging
-import os
+import multiprocessing
 import sys
 import tempfile
 from argparse import Namespace
@@ -39,14 +39,13 @@ def load(args: Namespace, settings: Settings, clock: StartupClock) -> Iterator[V
         logger.warning(warning)
     health = Health(settings.engine_stall_timeout)
     builder = AppBuilder(args)
-    bystanders = set(psutil.Process().children())
     llm = None
     try:
         with clock.phase("engine"):
             llm = _start(args, health, builder)
         yield VllmEngine(llm, args, settings, health, builder)
     finally:
-        processes = _engine_processes(bystanders)
+        processes = _engine_processes()
         if llm is not None and health.cause is None:
             llm.shutdown(timeout=_SHUTDOWN_SECONDS)
         for process in processes:
@@ -95,11 +94,11 @@ def _main_module_hidden() -> Iterator[None]:
         sys.modules["__main__"] = main
 
 
-def _engine_processes(bystanders: set[psutil.Process]) -> list[psutil.Process]:
-    """The cores, which lead sessions of their own, and their workers."""
+def _engine_processes() -> list[psutil.Process]:
     found = []
-    for child in set(psutil.Process().children()) - bystanders:
-        with suppress(psutil.NoSuchProcess, ProcessLookupError):
-            if os.getsid(child.pid) == child.pid and "EngineCor" in child.name():
-                found += [child, *child.children(recursive=True)]
+    for child in multiprocessing.active_children():
+        if child.name.startswith("EngineCore"):
+            with suppress(psutil.NoSuchProcess):
+                core = psutil.Process(child.pid)
+                found += [core, *core.children(recursive=True)]
     return found
