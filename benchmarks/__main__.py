@@ -12,7 +12,7 @@ from benchmarks.parts import offline, scaling, sweep, worker
 from benchmarks.report import describe_machine, replace_section
 from benchmarks.rounds import take_turns
 from builder.tools import ROOT, nvidia_gpus
-from tests.support.models import make_fast_model
+from tests.support.models import fast_dtype, make_fast_model
 from tests.support.process import Process
 
 PARTS = {
@@ -82,6 +82,7 @@ def main(words: list[str]) -> None:
         "max_model_len": "2048",
         "tensor_parallel_size": "1",
         "enforce_eager": "false" if gpus and model_name else "true",
+        "dtype": "auto" if gpus or model_name else fast_dtype(),
         **dict(arguments.option),
     }
     folder = PAGE.parent if arguments.update_docs else ROOT / "build" / "bench"
@@ -102,7 +103,8 @@ def main(words: list[str]) -> None:
             rounds = arguments.rounds or part.rounds
             figures = part.report(take_turns(chosen, conditions, rounds), folder)
             sample = f"Median of {rounds} rounds" if rounds > 1 else "One round"
-            text = f"{figures}\n\n{sample} of `{shlex.join(command)}`: {describe_machine(gpus)}."
+            setting = f"{describe_machine(gpus)}; dtype {options['dtype']}"
+            text = f"{figures}\n\n{sample} of `{shlex.join(command)}`: {setting}."
             print(f"\n## {name}\n\n{text}\n", flush=True)
             if arguments.update_docs:
                 PAGE.write_text(replace_section(PAGE.read_text(), name, text))

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from tests.support.models import make_fast_model
+from tests.support.models import fast_dtype, make_fast_model
 from tests.support.process import READY, ROOT, Process
 from tests.support.queue import Fault, Job, Queue, Request
 
@@ -182,7 +182,8 @@ def main() -> int:
     if options.jobs < SAMPLES:
         parser.error(f"--jobs must be at least {SAMPLES}")
     with tempfile.TemporaryDirectory() as folder, Queue(round_trip=0.01, ping_ms=1000) as queue:
-        variables = {"MODEL_NAME": make_fast_model(Path(folder)), "MAX_CONCURRENCY": SLOTS}
+        model = make_fast_model(Path(folder))
+        variables = {"MODEL_NAME": model, "DTYPE": fast_dtype(), "MAX_CONCURRENCY": SLOTS}
         with Process(ROOT / "handler.py", **variables, **queue.environment) as worker:
             worker.wait_for(READY)
             problems = soak(worker, queue, options.jobs, options.seed, options.outage)

@@ -13,6 +13,11 @@ VOCABULARY = 49152
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 
 
+def fast_dtype() -> str:
+    """A CPU without bfloat16 instructions takes several times as long over a batch in that type."""
+    return "auto" if "bf16" in Path("/proc/cpuinfo").read_text() else "float32"
+
+
 def make_fast_model(folder: Path, *, heads: int = 1, context: int = 4096) -> Path:
     """Write a two-layer random Llama, which real vLLM steps on a CPU about as fast as a GPU would
     a real model."""
