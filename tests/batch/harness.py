@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 
 import psutil
@@ -59,14 +58,10 @@ def generated_tokens(log):
 
 def engines(process):
     """The outermost process of each engine that `process` has started."""
-    found = []
+    # A forked child has its parent's command line.
+    found = {}
     for child in process.descendants():
         with contextlib.suppress(psutil.Error):
-            if "podllm.local_child" in child.cmdline() and child.pid == _session(child):
-                found.append(child)
-    return found
-
-
-def _session(process):
-    with contextlib.suppress(ProcessLookupError):
-        return os.getsid(process.pid)
+            if "podllm.local_child" in child.cmdline():
+                found[child] = child.parent()
+    return [child for child, parent in found.items() if parent not in found]

@@ -45,6 +45,7 @@ def test_a_killed_run_resumes_and_outlasts_a_lost_actor_and_a_dead_engine(tmp_pa
         second.kill()
         assert process.wait() == 0, process.log
     assert "Starting another" in process.log
+    assert "Unclosed" not in process.log
     assert generated_tokens(process.log) == (len(PROMPTS) - saved) * TOKENS
     assert_all_answered(batch)
 
@@ -57,6 +58,7 @@ def test_on_a_cluster_each_engine_has_gpus_of_its_own(tmp_path):
         given = [engine.environ()["CUDA_VISIBLE_DEVICES"] for engine in engines(process)]
         assert process.wait() == 0, process.log
     assert sorted(given) == ["0,1", "2,3"]
+    assert "Unclosed" not in process.log
     assert_all_answered(batch)
 
 

@@ -3,6 +3,7 @@
 import os
 import pickle
 import time
+from collections import Counter
 from typing import Any
 
 from podllm.batch.answering import answer_group
@@ -11,7 +12,7 @@ from podllm.batch.identity import ENGINE_OPTIONS
 from podllm.batch.options import Options
 from podllm.batch.reading.records import Row
 from podllm.batch.results import Result
-from podllm.client import LocalEngine
+from podllm.client import Connection, LocalEngine
 from podllm.config.names import variables
 from podllm.errors import PodllmError
 
@@ -39,6 +40,7 @@ class Actor:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._restarts = 0
+        self._under_way: Counter[Connection] = Counter()
         self._failure: PodllmError | None = None
         self._start_engine()
 
@@ -53,12 +55,18 @@ class Actor:
     async def _answer(self, rows: list[Row]) -> list[Result]:
         while not self._failure:
             connection = self._connection
+            self._under_way[connection] += 1
             try:
                 return await answer_group(connection, rows, self._options.defaults)
             except PodllmError as error:
                 # Every group under way fails with its engine. The first to notice acts.
                 if connection is self._connection and not self._failure:
                     self._replace_engine(error)
+            finally:
+                # Ray gives an actor no turn on its loop at the end, so the last group closes up.
+                self._under_way[connection] -= 1
+                if not self._under_way[connection]:
+                    await connection.close()
         raise self._failure
 
     def _replace_engine(self, cause: PodllmError) -> None:

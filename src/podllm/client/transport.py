@@ -78,7 +78,10 @@ class Transport:
         return outcome
 
     async def close(self) -> None:
-        await self._session.close()
+        """Close the sockets. A later call opens new ones."""
+        session = self._session
+        del self._session
+        await session.close()
 
     async def _attempt(self, method: str, path: str, body: bytes | None) -> bytes | _Setback:
         if error := self.target.why_gone():
