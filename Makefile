@@ -24,7 +24,7 @@ lint: $(INSTALLED) ## Check style, types and the import rules
 	$(BIN)/lint-imports
 
 test: lint ## Lint, then run every test (ARGS go to pytest)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 bench: $(INSTALLED) ## Measure speed against the usual design (ARGS=--help lists the choices)
 	$(BIN)/python -m benchmarks $(ARGS)

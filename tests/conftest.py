@@ -32,6 +32,18 @@ def fake_server():
         yield server
 
 
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
 def pytest_collection_modifyitems(items):
-    """The test with two engines goes first, while the shared one is not yet a third."""
+    """Two lanes run side by side: the tests that start an engine of their own, and the rest.
+
+    The rest share one engine, so that two are enough. The test that takes both goes first, before
+    the shared one is started.
+    """
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("own" if _has_own_engine(item) else "shared"))
     items.sort(key=lambda item: item.path.name != "test_batch_engine.py")
+
+
+def _has_own_engine(item):
+    shares = "smol_server" in item.fixturenames or "connected-vllm" in item.name
+    return item.get_closest_marker("engine") and not shares

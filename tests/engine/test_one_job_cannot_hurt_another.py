@@ -10,6 +10,7 @@ from podllm import InvalidRequest
 from podllm.jobs.sampling import SAMPLING_NAMES
 from tests.support.generated import EDGES, json_values
 from tests.support.jobs import FRANCE, call, joined, route, run
+from tests.support.models import fast_dtype
 from tests.support.servers import serve
 
 pytestmark = pytest.mark.engine
@@ -36,6 +37,7 @@ def server(fast_model, tmp_path_factory):
     script = tmp_path_factory.mktemp("spawned") / "handler.py"
     script.write_text("import podllm\npodllm.run()\n")  # No `__main__` guard.
     variables = {
+        "DTYPE": fast_dtype(),
         "MAX_MODEL_LEN": 128,
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "MAX_RESULT_BYTES": 2_000_000,

@@ -13,6 +13,7 @@ from PIL import Image
 
 from podllm import InvalidRequest
 from tests.support.jobs import route, run, texts
+from tests.support.models import fast_dtype
 from tests.support.servers import serve
 
 pytestmark = pytest.mark.engine
@@ -100,6 +101,7 @@ def test_images_and_where_they_may_come_from(media_host, tmp_path):
     port = media_host.server_port
     with serve(
         MODEL_NAME="HuggingFaceTB/SmolVLM-256M-Instruct",
+        DTYPE=fast_dtype(),
         MAX_MODEL_LEN=512,
         MM_PROCESSOR_KWARGS='{"do_image_splitting": false}',
         LIMIT_MM_PER_PROMPT='{"image": 1}',
