@@ -39,7 +39,7 @@ def read_arguments(words: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    add("--rounds", type=int, help="by default 3 for worker, and 1 for the other parts")
+    add("--rounds", type=int, help="by default 3 for worker and scaling, and 1 for the others")
     add("--scale", type=float, default=1, help="the share of each load's jobs to run")
     add(
         "--option",

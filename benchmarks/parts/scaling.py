@@ -1,5 +1,7 @@
 """Whether a token costs the worker more in a long answer, or among many jobs."""
 
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from benchmarks.conditions import MAX_CONCURRENCY, Conditions
@@ -16,34 +18,47 @@ LOADS = {
     f"128 tokens, {MANY} at once": Load(jobs=MANY, tokens=(128, 128)),
 }
 NO_GROWTH = Target("≤", 1.1)  # A tenth is left for noise.
+# The timer gives a slower stream more chunks per token. Without it, every load has about as many.
+TIMERS: dict[str, dict[str, str]] = {"on": {}, "off": {"stream_flush_ms": "0"}}
 
 
 def measure(conditions: Conditions) -> Figures:
+    figures: Figures = {}
+    for timer, setting in TIMERS.items():
+        paced = replace(conditions, options={**conditions.options, **setting})
+        figures |= {f"{name} {timer}": value for name, value in _measure_loads(paced).items()}
+    return figures
+
+
+def _measure_loads(conditions: Conditions) -> Figures:
     figures = {}
     with queued_worker(PODLLM, conditions.with_room_for(MANY), MANY) as worker:
         for form in FORMS:
             worker.run(WARM_UP.scaled(conditions.scale), form)
             for name, load in LOADS.items():
-                cpu_before = worker.own_cpu_s()
+                cpu_before, requests_before = worker.own_cpu_s(), len(worker.queue.requests)
                 outcome = worker.run(load.scaled(conditions.scale), form)
                 cpu_us = 1e6 * (worker.own_cpu_s() - cpu_before)
+                requests = len(worker.queue.requests) - requests_before
                 figures[f"cpu_us {name} {form}"] = cpu_us / outcome.tokens
-                figures[f"bytes {name} {form}"] = outcome.bytes_per_token
+                figures[f"tokens_per_request {name} {form}"] = outcome.tokens / requests
                 figures[f"tokens_per_s {name} {form}"] = outcome.tokens_per_s
     return figures
 
 
 def report(results: Results, _pictures: Path) -> str:
-    def row(name: str, form: str) -> list[str]:
-        figures = results["podllm"]
-        growth = ratio(figures[f"cpu_us {name} {form}"], figures[f"cpu_us {USUAL} {form}"])
+    def row(timer: str, form: str, name: str) -> list[str]:
+        def figure(kind: str, load: str = name) -> float:
+            return results["podllm"][f"{kind} {load} {form} {timer}"]
+
+        growth = ratio(figure("cpu_us"), figure("cpu_us", USUAL))
         verdict = [ABSENT] * 2 if name == USUAL else [times(growth), NO_GROWTH.judge(growth)]
-        kinds = ("tokens_per_s", "bytes", "cpu_us")
-        return [name, form, *(number(figures[f"{kind} {name} {form}"]) for kind in kinds), *verdict]
+        kinds = ("tokens_per_s", "tokens_per_request", "cpu_us")
+        return [timer, form, name, *(number(figure(kind)) for kind in kinds), *verdict]
 
-    header = ["streamed load", "jobs", "tokens a second", "bytes per token"]
+    header = ["flush timer", "jobs", "streamed load", "tokens a second", "tokens per request"]
     header += ["worker's CPU per token, µs", "growth in CPU", "target"]
-    return table(header, (row(name, form) for form in FORMS for name in LOADS))
+    return table(header, (row(*case) for case in product(TIMERS, FORMS, LOADS)))
 
 
-PART = Part({"podllm": measure}, report, rounds=1)
+PART = Part({"podllm": measure}, report, rounds=3)

@@ -54,14 +54,16 @@ def test_offline_speeds_are_held_against_llm_generate(tmp_path):
 def test_a_cost_per_token_that_grows_misses_its_target(tmp_path):
     _, long, many = scaling.LOADS
     figures = {
-        f"{kind} {name} {form}": 100
-        for kind in ("cpu_us", "bytes", "tokens_per_s")
+        f"{kind} {name} {form} {timer}": 100
+        for kind in ("cpu_us", "tokens_per_request", "tokens_per_s")
         for name in scaling.LOADS
         for form in FORMS
+        for timer in scaling.TIMERS
     }
-    table = scaling.report({"podllm": {**figures, f"cpu_us {long} native": 150}}, tmp_path)
-    assert cells(table, long, "native")[-2:] == ["1.50x", "≤ 1.1x: **missed**"]
-    assert cells(table, many, "native")[-2:] == ["1.00x", "≤ 1.1x: met"]
+    table = scaling.report({"podllm": {**figures, f"cpu_us {long} native on": 150}}, tmp_path)
+    assert cells(table, "on", "native", long)[-2:] == ["1.50x", "≤ 1.1x: **missed**"]
+    assert cells(table, "on", "native", many)[-2:] == ["1.00x", "≤ 1.1x: met"]
+    assert cells(table, "off", "native", long)[-2:] == ["1.00x", "≤ 1.1x: met"]
 
 
 def test_the_sweep_draws_the_chart_that_it_links(tmp_path):
