@@ -7,6 +7,7 @@ process loads. A spawned process imports everything again, so the same is done h
 import ctypes
 import os
 import threading
+import time
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from vllm.utils.ompmultiprocessing import OMPProcessManager
 
 _METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_SECONDS_BETWEEN_TRIMS = 10
 
 _forked = False
 _core_threads: int | None = None
@@ -62,3 +64,11 @@ def _prepare_to_compute(threads: int) -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
     libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    threading.Thread(target=_give_back_pages, args=[libc], name="trim", daemon=True).start()
+
+
+def _give_back_pages(libc: ctypes.CDLL) -> None:
+    """Batches of changing size leave holes in the heap, which would otherwise only grow."""
+    while True:
+        time.sleep(_SECONDS_BETWEEN_TRIMS)
+        libc.malloc_trim(0)
