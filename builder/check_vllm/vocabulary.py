@@ -30,8 +30,12 @@ def _words(package: Path) -> set[str]:
 
 
 def _used_in(file: Path) -> Iterator[tuple[int, str]]:
-    for node in ast.walk(ast.parse(file.read_text())):
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    provided_for = {inner for node in nodes for inner in _with_a_fallback(node)}
+    for node in nodes:
         match node:
+            case ast.Attribute() if node in provided_for:
+                pass
             case ast.Attribute(attr=name) | ast.keyword(arg=str(name)):
                 yield node.lineno, name
             case ast.Call(
@@ -41,6 +45,13 @@ def _used_in(file: Path) -> Iterator[tuple[int, str]]:
                 yield node.lineno, name
             case ast.Constant(value=str(name)) if name.startswith(("VLLM_", "vllm.")):
                 yield node.lineno, name
+
+
+def _with_a_fallback(node: ast.AST) -> Iterator[ast.AST]:
+    """What a one-statement `try` with `except AttributeError` holds."""
+    match node:
+        case ast.Try(body=[only], handlers=[ast.ExceptHandler(type=ast.Name(id="AttributeError"))]):
+            yield from ast.walk(only)
 
 
 def _defined_in(package: Path) -> set[str]:

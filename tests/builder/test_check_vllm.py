@@ -20,6 +20,12 @@ ENGINE = """
         Engine().errored
         Params(max_tokens=1)
         return app.state.online_renderer, "VLLM_CACHE_ROOT", __import__("vllm.cpu")
+
+    def is_new(config):
+        try:
+            return config.new_runner
+        except AttributeError:
+            return True
 """
 TESTED = {
     "core": """
@@ -34,7 +40,7 @@ TESTED = {
     """,
     "old_home": "def make_parser(name): ...",
     "cpu": "",
-    "envs": "VLLM_CACHE_ROOT = online_renderer = None",
+    "envs": "VLLM_CACHE_ROOT = online_renderer = new_runner = None",
 }
 
 
@@ -82,7 +88,7 @@ def test_every_kind_of_change_is_found_with_its_line(check):
         (15, "vllm.cpu"),
     ]:
         assert any(f"load.py:{line}:" in text and name in text for text in problems), problems
-    assert not any("old_home" in text for text in problems)
+    assert not any("old_home" in text or "new_runner" in text for text in problems)
 
 
 def test_a_lost_module_is_not_taken_from_the_installed_vllm(check):

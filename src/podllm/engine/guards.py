@@ -24,7 +24,7 @@ def check_seed(params: SamplingParams) -> None:
 def check_params(params: SamplingParams, config: Any, tokenizer: Any) -> None:
     check_seed(params)
     # The older model runner would give these to every request in the batch, for its top logprobs.
-    if params.logprob_token_ids and (config.speculative_config or not config.use_v2_model_runner):
+    if params.logprob_token_ids and (config.speculative_config or _has_older_runner(config)):
         raise VLLMValidationError(
             "logprob_token_ids needs vLLM's V2 model runner and no speculative decoding. "
             "Use logprobs on this worker.",
@@ -44,6 +44,13 @@ def check_params(params: SamplingParams, config: Any, tokenizer: Any) -> None:
             f"{envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS} tokens in all",
             parameter="bad_words",
         )
+
+
+def _has_older_runner(config: Any) -> bool:
+    try:
+        return not config.use_v2_model_runner
+    except AttributeError:  # vLLM 0.35 has only the newer one.
+        return False
 
 
 def _bad_words_overflow(params: SamplingParams, tokenizer: Any) -> bool:
