@@ -18,7 +18,7 @@ LOADS = {
     f"128 tokens, {MANY} at once": Load(jobs=MANY, tokens=(128, 128)),
 }
 NO_GROWTH = Target("≤", 1.1)  # A tenth is left for noise.
-# The timer gives a slower stream more chunks per token. Without it, every load has about as many.
+# The timer gives a slower stream more chunks per token. Without it, chunks go by count alone.
 TIMERS: dict[str, dict[str, str]] = {"on": {}, "off": {"stream_flush_ms": "0"}}
 
 
