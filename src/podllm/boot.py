@@ -107,13 +107,18 @@ def serve(
     address: Address,
     *,
     wrap: Wrap | None = None,
-    on_ready: Callable[[], None] = lambda: None,
+    on_ready: Callable[[str], None] = lambda _: None,
 ) -> None:
-    """Answer HTTP until asked to stop. Settings come from `environ` alone."""
+    """Answer HTTP until asked to stop. Settings come from `environ` alone.
+
+    `on_ready` is told the URL. No job is answered until it returns.
+    """
     serve_http(Start(environ, wrap), address, on_ready)
 
 
-def serve_http(start: Start, address: Address, on_ready: Callable[[], None] = lambda: None) -> None:
+def serve_http(
+    start: Start, address: Address, on_ready: Callable[[str], None] = lambda _: None
+) -> None:
     settings = start.settings
 
     async def answer(service: JobService) -> None:
@@ -126,7 +131,7 @@ def serve_http(start: Start, address: Address, on_ready: Callable[[], None] = la
             with start.running() as (service, loop):
                 endpoint.set_ready()
                 start.ready()
-                on_ready()
+                on_ready(endpoint.url)
                 loop.run(answer(service))
         except PodllmError as error:
             endpoint.set_failed(type(error)(redact(error.message)))

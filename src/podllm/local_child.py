@@ -28,7 +28,7 @@ def main() -> None:
         os.dup2(2, 1)
         try:
             address = Address(socket_path=socket_path)
-            boot.serve(variables, address, on_ready=lambda: print("ready", file=reports))
+            boot.serve(variables, address, on_ready=lambda _: print("ready", file=reports))
         except PodllmError as error:
             print(error.text(), file=reports)
             sys.exit(1)

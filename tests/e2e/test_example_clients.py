@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 
@@ -68,10 +69,16 @@ def test_the_quickstart_streams_prints_a_working_curl_line_and_ends_on_ctrl_c(fa
         assert not survivors(family)
 
 
-def test_the_quickstart_ends_when_the_start_fails():
-    with Process(EXAMPLES / "quickstart.py", STARTUP_TIMEOUT=0.01) as quickstart:
-        assert quickstart.wait() != 0
-        assert "STARTUP_TIMEOUT" in quickstart.log
+def test_quickstarts_that_begin_together_each_get_a_port_and_end_when_the_start_fails():
+    with ExitStack() as running:
+        quickstarts = [
+            running.enter_context(Process(EXAMPLES / "quickstart.py", STARTUP_TIMEOUT=0.01))
+            for _ in range(3)
+        ]
+        for quickstart in quickstarts:
+            assert quickstart.wait() != 0
+            assert "Listening on" in quickstart.log
+            assert "STARTUP_TIMEOUT" in quickstart.log
 
 
 def test_the_quickstart_supplies_a_model_only_where_none_is_named(monkeypatch):

@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
@@ -15,6 +15,7 @@ from podllm.config import Settings
 from podllm.endpoint import Address, Endpoint
 from podllm.endpoint.parent import media_hosts
 from podllm.errors import ServerError, StartupError
+from tests.support.ports import reserved_port
 
 ANY_PORT = Address(port=0)
 
@@ -29,9 +30,9 @@ def start(caplog):
         before = set(psutil.Process().children())
         with Endpoint(address, Settings(**settings), {}) as endpoint:
             (child,) = set(psutil.Process().children()) - before
-            url = caplog.messages[0].removeprefix("Listening on ")
+            assert caplog.messages[0] == f"Listening on {endpoint.url}"
             transport = httpx.HTTPTransport(uds=address.socket_path)
-            base_url = "http://socket" if address.socket_path else url
+            base_url = "http://socket" if address.socket_path else endpoint.url
             with httpx.Client(base_url=base_url, transport=transport, timeout=60) as http:
                 yield endpoint, http, child
 
@@ -118,6 +119,16 @@ def test_a_port_in_use_is_named(start):
         message = f"Port {port} .* already in use"
         with pytest.raises(StartupError, match=message), start(Address(port=port)):
             pass
+
+
+@pytest.mark.parametrize("in_use", [False, True])
+def test_a_free_port_stands_in_only_for_one_in_use(start, in_use):
+    with reserved_port() as port, ExitStack() as others:
+        if in_use:
+            others.enter_context(socket.create_server(("127.0.0.1", port)))
+        with start(Address(port=port, or_free_port=True)) as (_, http, _child):
+            assert (http.base_url.port != port) is in_use
+            assert http.get("/ping").status_code == 204
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", ""])

@@ -21,6 +21,8 @@ _LONGEST_SOCKET_FOLDER = 64  # A socket's whole path must fit in about 100 bytes
 class Address:
     host: str = "127.0.0.1"
     port: int = 8000
+    or_free_port: bool = False
+    """Take a free port where `port` is in use, instead of failing."""
     socket_path: str | None = None
     """A Unix socket in a `private_folder`, in place of host and port. No limits apply to it."""
     no_auth: bool = False
@@ -71,7 +73,9 @@ def resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     return ipaddress.ip_address(ip)
 
 
-def listen_on_port(ip: ipaddress.IPv4Address | ipaddress.IPv6Address, port: int) -> socket.socket:
+def listen_on_port(
+    ip: ipaddress.IPv4Address | ipaddress.IPv6Address, port: int, *, or_free_port: bool = False
+) -> socket.socket:
     if not 0 <= port <= 65535:
         raise StartupError(f"The port must be between 0 and 65535, got {port}.")
     family = socket.AF_INET if ip.version == 4 else socket.AF_INET6
@@ -79,6 +83,8 @@ def listen_on_port(ip: ipaddress.IPv4Address | ipaddress.IPv6Address, port: int)
         return socket.create_server((str(ip), port), family=family, backlog=BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
+            if or_free_port:
+                return listen_on_port(ip, 0)
             raise StartupError(
                 f"Port {port} on {ip} is already in use. Stop what holds it, or choose another."
             ) from None

@@ -27,6 +27,7 @@ _STOP_SECONDS = 15
 class Endpoint:
     """Runs the HTTP API and its queue in a child process for the length of a `with` block."""
 
+    url: str
     queue_socket: str
     """Where the worker takes its jobs."""
 
@@ -58,7 +59,8 @@ class Endpoint:
             )
             self._start_child(plan)
             cleanup.callback(self._stop_child)
-            log.info("Listening on %s", _url(public))
+            self.url = _url(public)
+            log.info("Listening on %s", self.url)
             if health:
                 log.info("The health check is at %s%s", _url(health), plan.health_path)
             self._cleanup = cleanup.pop_all()
@@ -122,7 +124,9 @@ class Endpoint:
                 f"Anyone who can reach {ip} could use this endpoint. Set PODLLM_API_KEY, "
                 "or pass --no-auth if something in front of it checks the callers."
             )
-        public = listeners.enter_context(listen_on_port(ip, address.port))
+        public = listeners.enter_context(
+            listen_on_port(ip, address.port, or_free_port=address.or_free_port)
+        )
         health = None
         if address.health_port is not None:
             health = listeners.enter_context(listen_on_port(ip, address.health_port))
