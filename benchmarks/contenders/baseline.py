@@ -17,12 +17,9 @@ from typing import Any
 
 import aiohttp
 
+from tests.support.ports import reserved_port
+
 HOST = "127.0.0.1"
-
-
-def free_port() -> int:
-    with socket.create_server((HOST, 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def start_server(port: int) -> subprocess.Popen[bytes]:
@@ -70,10 +67,10 @@ def take_jobs(port: int, server_is_running: Callable[[], bool]) -> None:
 
 
 if __name__ == "__main__":
-    port = free_port()
-    server = start_server(port)
-    try:
-        take_jobs(port, lambda: server.poll() is None)
-    finally:
-        server.terminate()
-        server.wait()
+    with reserved_port() as port:
+        server = start_server(port)
+        try:
+            take_jobs(port, lambda: server.poll() is None)
+        finally:
+            server.terminate()
+            server.wait()

@@ -10,6 +10,7 @@ from podllm.batch.job_defaults import JobDefaults
 from podllm.batch.options import read_options
 from podllm.batch.ray_data import check_address, gpus_per_engine
 from podllm.errors import InvalidRequest, ServerError
+from tests.support.ports import reserved_port
 
 
 def options(flags="", **environ):
@@ -124,11 +125,12 @@ def test_each_engine_gets_the_gpus_that_its_parallel_sizes_need():
 
 
 def test_a_wrong_ray_address_is_reported_at_once():
-    with socket.create_server(("127.0.0.1", 0)) as head:
-        address = f"127.0.0.1:{head.getsockname()[1]}"
-        check_address(address)
-    with pytest.raises(ServerError, match="Nothing answers at RAY_ADDRESS"):
-        check_address(address)
+    with reserved_port() as port:
+        address = f"127.0.0.1:{port}"
+        with pytest.raises(ServerError, match="Nothing answers at RAY_ADDRESS"):
+            check_address(address)
+        with socket.create_server(("127.0.0.1", port)):
+            check_address(address)
     with pytest.raises(InvalidRequest, match="auto or the head's HOST:PORT"):
         check_address(f"ray://{address}")
 

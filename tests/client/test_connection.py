@@ -1,5 +1,4 @@
 import asyncio
-import socket
 
 import pytest
 from aiohttp import web
@@ -7,6 +6,7 @@ from aiohttp import web
 from podllm import InvalidRequest, ServerError, StartupError
 from podllm.client import connect
 from tests.client.scripted_endpoint import echo, failed, prompts_of, running, scripted
+from tests.support.ports import reserved_port
 
 pytestmark = pytest.mark.usefixtures("no_retry_pauses")
 
@@ -179,9 +179,8 @@ async def test_a_wrong_key_or_address_is_raised_without_a_retry(fault, param):
 
 async def test_an_address_that_never_answers_is_named(monkeypatch):
     monkeypatch.setattr("podllm.client.transport.FIRST_CONTACT_PATIENCE", 0.1)
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
+    with reserved_port() as port:
+        url = f"http://127.0.0.1:{port}"
         async with connect(url) as connection:
             with pytest.raises(ServerError, match=f"{url} cannot be reached"):
                 await connection.check()

@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import socket
 import subprocess
 import sys
 
@@ -12,6 +11,7 @@ import pytest
 from tests.batch.harness import FAKE_BATCH, Batch
 from tests.support.environment import child_environment
 from tests.support.fake_engine import counted
+from tests.support.ports import reserved_port
 from tests.support.process import ROOT, Process
 from tests.support.servers import FAKE, serve
 
@@ -120,9 +120,8 @@ def test_a_finished_output_is_replaced_only_when_asked(tmp_path, fake_server):
 
 def test_an_endpoint_that_cannot_do_the_batch_fails_no_row(tmp_path):
     batch = Batch(tmp_path, ["a"], "--max-tokens", 1)
-    with socket.create_server(("127.0.0.1", 0)) as closed:
-        nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"
-    assert "cannot be reached" in batch.run("--endpoint", nowhere, expect=2)
+    with reserved_port() as port:
+        assert "cannot be reached" in batch.run("--endpoint", f"http://127.0.0.1:{port}", expect=2)
     with serve(FAKE, PODLLM_API_KEY="right-key") as server:
         batch.flags += ("--endpoint", server.url)
         assert "missing or wrong" in batch.run("--api-key", "wrong-key", expect=2)

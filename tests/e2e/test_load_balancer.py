@@ -1,7 +1,6 @@
 """`python handler.py` with LOAD_BALANCER=true."""
 
 import os
-import socket
 from contextlib import contextmanager
 
 import httpx
@@ -9,6 +8,7 @@ import pytest
 
 from tests.endpoint.callers import connect, job, send_crowd, text_of
 from tests.support.fake_engine import counted
+from tests.support.ports import reserved_port
 from tests.support.process import READY, ROOT, Process
 from tests.support.servers import FAKE
 from tests.support.survivors import survivors
@@ -26,11 +26,9 @@ def wait_for_status(http, path, status):
 @contextmanager
 def load_balancer(*command, **variables):
     """Yield the process, a client of its routes and one of its health port."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    variables |= {"LOAD_BALANCER": "true", "PORT": 0, "PORT_HEALTH": port}
     with (
-        Process(*command, **variables) as server,
+        reserved_port() as port,
+        Process(*command, LOAD_BALANCER="true", PORT=0, PORT_HEALTH=port, **variables) as server,
         connect(server) as http,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as health,
     ):
