@@ -5,12 +5,11 @@ Until the engine has forked, all of it runs on the main thread with no event loo
 
 import asyncio
 import logging
-import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, aclosing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, aclosing, contextmanager, suppress
 from typing import Any
 
 import uvloop
@@ -19,6 +18,7 @@ from podllm import engine
 from podllm.config import Findings, Settings
 from podllm.endpoint import Address, Endpoint
 from podllm.errors import HostError, PodllmError, StartupError
+from podllm.interruption import Interruption, interrupted_by
 from podllm.jobs.handler import JobService, Wrap, failing_handler
 from podllm.logs import configure_logging, redact
 from podllm.service import Job
@@ -32,7 +32,7 @@ _UNHEALTHY_SECONDS = 10.0
 """How long a load balancer is shown a dead engine before the process exits."""
 
 
-class Stopped(BaseException):
+class Stopped(Interruption):
     """SIGTERM or Ctrl-C, at a time when no job loop is listening for them."""
 
 
@@ -52,7 +52,8 @@ class Start:
     @contextmanager
     def loaded(self, host_checked: Callable[[], None] = lambda: None) -> Iterator[JobService]:
         """The service, not yet started. The deadline runs until `ready`."""
-        with self._deadline:
+        # What a stop breaks in a library must not leave this block as a failed start.
+        with _stop_signals(), self._deadline:
             self._deadline.enter_context(self._clock.deadline(self.settings.startup_timeout))
             with engine.open_engine(
                 self.settings, self.environ, self._findings, self._clock, host_checked
@@ -147,7 +148,7 @@ def answer_once(start: Start, job: Job) -> list[Any]:
         async with aclosing(service.reply(job).chunks) as chunks:
             return [chunk async for chunk in chunks]
 
-    with _stop_signals(), start.running() as (service, loop):
+    with start.running() as (service, loop):
         start.ready()
         return loop.run(collect(service))
 
@@ -165,23 +166,9 @@ def _stay_to_tell(error: PodllmError, settings: Settings) -> None:
     else:
         return
     logger.error("Requests are answered with this error for %g s: %s", seconds, error.message)
-    with suppress(Stopped):
+    with suppress(Stopped), _stop_signals():
         time.sleep(seconds)
 
 
-@contextmanager
-def _stop_signals() -> Iterator[None]:
-    owner = os.getpid()
-
-    def stop(number: int, _frame: object) -> None:
-        if os.getpid() == owner:
-            raise Stopped
-        signal.signal(number, signal.SIG_DFL)  # A forked child has inherited this handler.
-        signal.raise_signal(number)
-
-    previous = {number: signal.signal(number, stop) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+def _stop_signals() -> AbstractContextManager[None]:
+    return interrupted_by(signal.SIGTERM, signal.SIGINT, cause=Stopped)

@@ -4,13 +4,13 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
 
 from podllm.errors import HostError
+from podllm.interruption import Interruption, interrupted_by
 
 
-class _TimeIsUp(BaseException):
-    """Not an `Exception`, so that no library's catch-all swallows it."""
+class _TimeIsUp(Interruption):
+    """Its argument is the phase."""
 
 
 class StartupClock:
@@ -23,22 +23,18 @@ class StartupClock:
     @contextmanager
     def deadline(self, timeout: float) -> Iterator[None]:
         """Raise `HostError`, naming the phase, if the block outlasts `timeout`."""
-
-        def ring(_signal: int, _frame: FrameType | None) -> None:
-            raise _TimeIsUp(self._phase)
-
-        previous = signal.signal(signal.SIGALRM, ring)
-        signal.setitimer(signal.ITIMER_REAL, timeout)
         try:
-            yield
+            with interrupted_by(signal.SIGALRM, cause=lambda: _TimeIsUp(self._phase)):
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, timeout)
+                    yield
+                finally:
+                    signal.setitimer(signal.ITIMER_REAL, 0)
         except _TimeIsUp as late:
             raise HostError(
                 f"The start was given up after {timeout:g} s, in the phase '{late}'. "
                 "If this model needs longer, raise STARTUP_TIMEOUT."
             ) from None
-        finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, previous)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
