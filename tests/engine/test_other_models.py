@@ -56,6 +56,7 @@ def test_transcription():
         with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
             upload = body | {"file": speech, "model": "openai/whisper-tiny"}
             assert client.audio.transcriptions.create(**upload).text == text
+            assert client.audio.transcriptions.create(**upload, response_format="text") == text
         parts = route(server, path, stream=True, **body)
         assert (
             "".join(part["choices"][0]["delta"]["content"] for part in parts).strip()

@@ -49,7 +49,10 @@ async def read_body(call: RouteCall, engine: Engine, scope: JobScope, max_bytes:
     finally:
         scope.gathered = None
     if "json" in response.content_type:
-        return json.loads(content)
+        body = json.loads(content)
+        # vLLM accepts this format, and answers with JSON all the same.
+        wants_text = call.route in routes.AUDIO and call.body.get("response_format") == "text"
+        return body["text"] if wants_text else body
     if response.content_type.startswith("text/") or not content:
         return content.decode(errors="replace")
     raise InvalidRequest(
