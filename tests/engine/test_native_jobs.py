@@ -120,6 +120,29 @@ def test_structured_output_holds_on_native_and_openai_jobs(smol_server, constrai
     assert re.fullmatch(pattern, body["choices"][0]["text"], re.DOTALL)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "dead_end",
+    [
+        {"guided_json": {"$ref": "#"}},
+        {"guided_grammar": 'root ::= "a" loop\nloop ::= loop'},
+        {"guided_choice": ["aye"], "allowed_token_ids": [32]},
+    ],
+)
+def test_a_constraint_that_cannot_be_met_is_the_callers_to_fix(smol_server, dead_end, stream):
+    fields = dead_end | {"stream": stream, "max_tokens": 8}
+    for job in (
+        {"prompt": "Hi", **fields},
+        {"route": "/v1/completions", "body": {"prompt": "Hi", **fields}},
+        {"route": "/v1/chat/completions", "body": {"messages": FRANCE, **fields}},
+    ):
+        with pytest.raises(InvalidRequest, match="left no token") as caught:
+            run(smol_server, job)
+        assert caught.value.param == "structured_outputs"
+    choices = joined(run(smol_server, {"prompt": ["Hi", "Ho"], **fields}))
+    assert [choice["error"]["type"] for choice in choices] == ["invalid_request_error"] * 2
+
+
 @pytest.mark.parametrize(
     ("job", "param"),
     [

@@ -6,6 +6,7 @@ from typing import Any
 
 from vllm import SamplingParams
 from vllm.engine.async_llm_engine import AsyncLLMEngine
+from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import RequestOutputKind
 
 from podllm.engine.fairness import Seats
@@ -13,6 +14,7 @@ from podllm.engine.guards import check_params, check_seed
 from podllm.engine.mailbox import Mailbox
 from podllm.engine.schemas import SchemaChecker
 from podllm.jobs.engine_protocol import JobScope, current_job
+from podllm.jobs.structured import dead_end
 
 _PROMPTS_PER_TURN = 16
 _SMALLEST_GROUP = 8
@@ -53,13 +55,16 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
         sampling_params: SamplingParams,
         request_id: str,
         *,
-        gather: bool = True,
+        for_route: bool = True,
         **options: Any,
     ) -> AsyncGenerator[Any, None]:
-        """Without `gather`, an unstreamed request's samples may come in several outputs."""
+        """A route needs an unstreamed request's samples in one output, and a refusal raised."""
         if sampling_params.n <= _SMALLEST_GROUP:
-            return self._generate(prompt, sampling_params, request_id, options)
-        return self._in_groups(prompt, sampling_params, request_id, options, gather)
+            steps = self._generate(prompt, sampling_params, request_id, options)
+        else:
+            steps = self._in_groups(prompt, sampling_params, request_id, options, gather=for_route)
+        constrained = sampling_params.structured_outputs is not None
+        return _refusing_dead_ends(steps) if for_route and constrained else steps
 
     async def _generate(
         self, prompt: Any, params: SamplingParams, request_id: str, options: dict[str, Any]
@@ -110,6 +115,16 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
             if self.scheduler_config.policy == "priority" and not options.get("priority"):
                 options["priority"] = held_already
             yield
+
+
+async def _refusing_dead_ends(steps: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    """A route would call one its own fault, which clients retry."""
+    async with aclosing(steps):
+        async for output in steps:
+            if any(one.finish_reason == "error" and one.token_ids for one in output.outputs):
+                refusal = dead_end()
+                raise VLLMValidationError(refusal.message, parameter=refusal.param)
+            yield output
 
 
 def _scope() -> JobScope:

@@ -95,7 +95,9 @@ class VllmEngine:
             if sampling.structured_outputs:
                 options |= self._renderer.place_constraint(prompt, params)
             engine_input, request_id = prompt.payload.engine_input, next(self._request_ids)
-            outputs = self._llm.generate(engine_input, params, request_id, gather=False, **options)
+            outputs = self._llm.generate(
+                engine_input, params, request_id, for_route=False, **options
+            )
             prompt_told = False
             async with aclosing(outputs):
                 async for output in outputs:

@@ -19,6 +19,7 @@ from podllm.jobs.engine_protocol import (
 )
 from podllm.jobs.request import NativeRequest, check_vocabulary
 from podllm.jobs.sampling import Sampling
+from podllm.jobs.structured import dead_end
 
 _GREEDY_BELOW = 1e-5  # vLLM's own threshold.
 _MOST_COPIES_STREAMED = 64  # Copying each token thousands of times would hold up other jobs.
@@ -155,10 +156,8 @@ class Sequences:
     def _pass_on(self, position: int, delta: Delta) -> None:
         asked = self._request.sampling
         if delta.finish_reason in ("error", "abort"):
-            failure = ServerError(
-                "The engine gave up on this prompt."
-                + " A schema that no text can meet does that." * bool(asked.structured_outputs)
-            )
+            rejected = asked.structured_outputs and delta.finish_reason == "error" and delta.tokens
+            failure = dead_end() if rejected else ServerError("The engine gave up on this prompt.")
             if len(self._request.prompts) == 1:
                 raise failure
             delta.finish_reason, delta.error = "error", failure

@@ -29,6 +29,15 @@ _KINDS = {
 _ENGINE_WIDE = ("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern")
 
 
+def dead_end() -> InvalidRequest:
+    """For a constrained sample that fails on a token. Other failures of the engine bring none."""
+    return InvalidRequest(
+        "structured_outputs left no token to go on with. Either no text can meet it, or "
+        "allowed_token_ids, bad_words or min_tokens rules out what it needs.",
+        "structured_outputs",
+    )
+
+
 def read_constraint(spelling: str, value: Any) -> dict[str, Any] | None:
     """One constraint such as `{"regex": ...}`, or None where the value asks for plain text."""
     if spelling in GUIDED:
