@@ -5,6 +5,7 @@ import json
 import random
 import re
 import statistics
+import string
 import sys
 import tempfile
 import time
@@ -23,7 +24,7 @@ from tests.support.queue import Fault, Job, Queue, Request
 SLOTS, CALLERS, SAMPLES = 30, 60, 40
 CANCELLED_SHARE, FAULTY_SHARE = 0.05, 0.03
 # The model's process grows in steps of tens of MB, so a shared limit would hide a leak of ours.
-MOST_GROWTH = {"MB in the worker": 10, "MB in its children": 60, "open files": 10}
+MOST_GROWTH = {"MB in the worker": 3, "MB in its children": 60, "open files": 10}
 LEAST_JOBS_FOR_GROWTH = 10_000  # The engine needs a quarter of these to warm up.
 
 _REFUSALS = [Fault(status=status) for status in (429, 500, 502, 503)] + [
@@ -44,10 +45,11 @@ class Order:
 
 
 def make_order(chance: random.Random) -> Order:
-    kind = chance.choices(["prompt", "prompts", "messages", "openai", "invalid"], [6, 2, 2, 5, 1])[
-        0
-    ]
-    text, length = f"Story {chance.random()}:", chance.randint(1, 48)
+    shares = {"prompt": 6, "prompts": 2, "messages": 2, "openai": 5, "invalid": 1}
+    (kind,) = chance.choices(list(shares), list(shares.values()))
+    # A new text of old words. New words would fill the tokenizer's cache, which looks like a leak.
+    text = f"Story {' '.join(chance.choices(string.digits, k=9))}:"
+    length = chance.randint(1, 48)
     stream = chance.random() < 0.5
     body: dict[str, Any] = {"stream": stream, "max_tokens": length, "ignore_eos": True}
     tokens: int | None = length
