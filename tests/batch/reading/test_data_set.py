@@ -21,7 +21,7 @@ def test_a_folder_is_its_data_files_in_order_of_name(tmp_path):
         ("rows.txt", b"\n\n", "holds no rows"),
         ("rows.csv", b"id,prompt\n", "holds no rows"),
         ("rows.xlsx", b"PK\x03\x04", "the extension must be one of"),
-        ("rows.jsonl", gzip.compress(b'"a"'), "is an archive"),
+        ("rows.jsonl", gzip.compress(b'"a"', mtime=0), "is an archive"),
         ("rows.jsonl", b'{"body": "a"}\n{"body": "b"}', "rows.jsonl, line 1: no column"),
     ],
 )
