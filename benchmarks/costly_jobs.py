@@ -15,7 +15,7 @@ from tests.support.queue import Queue
 Body = dict[str, Any]
 Maker = Callable[[random.Random, int], Body]
 
-_SECONDS_PER_JOB = 10
+_SECONDS_PER_JOB = 30
 _WATCHER = {"prompt": "Hi", "max_tokens": 3000, "ignore_eos": True, "stream": True}
 
 
@@ -129,6 +129,22 @@ KINDS: dict[str, tuple[int, int, Maker]] = {
         4096,
         lambda _, n: route(
             _CHAT, messages=turns(1), n=n, logprobs=True, top_logprobs=20, max_tokens=30
+        ),
+    ),
+    "text logprobs": (
+        200,
+        4096,
+        lambda _, n: route(_TEXT, prompt="Hi", n=n, logprobs=20, max_tokens=70),
+    ),
+    "responses logprobs": (
+        3900,
+        3900,
+        lambda _, n: route(
+            "/v1/responses",
+            input="Hi",
+            include=["message.output_text.logprobs"],
+            top_logprobs=20,
+            max_output_tokens=n,
         ),
     ),
     "regex": (

@@ -61,4 +61,6 @@ def _collector_paused() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        # With so few objects left to it, the collector would go over a large answer many times.
+        gc.set_threshold(10_000)
         gc.enable()

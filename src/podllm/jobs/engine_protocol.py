@@ -38,11 +38,11 @@ class Delta:
 
     def size(self) -> int:
         """Its bytes in a chunk, where the text stands twice."""
-        size = 2 * len(strict_json.dumps(self.text))
+        size = 2 * len(strict_json.dumps_plain(self.text))
         if self.lists:
-            size += sum(len(strict_json.dumps(values)) for values in self.lists.values())
+            size += sum(len(strict_json.dumps_plain(values)) for values in self.lists.values())
         if self.parts:
-            size += len(strict_json.dumps(self.parts))
+            size += len(strict_json.dumps_plain(self.parts))
         return size + (len(self.error.text()) if self.error else 0)
 
     def halves(self) -> tuple["Delta", "Delta"]:

@@ -14,10 +14,11 @@ from podllm.jobs.openai import sse
 from podllm.jobs.openai.answer import OpenAIAnswer
 from podllm.jobs.openai.stream import JoinedEvents
 from podllm.jobs.reading import parse_job, read_request
-from podllm.jobs.service import Handler, Job, Reply
+from podllm.jobs.service import Handler, Job, Reply, encode_chunk
 from podllm.jobs.stream import pace
 from podllm.jobs.views.job import running_view
 from podllm.jobs.wrap import Chunks, Wrap, wrapped
+from podllm.system import strict_json
 from podllm.system.logs import current_request_id
 from podllm.system.memory import release_memory_soon
 
@@ -44,7 +45,8 @@ class JobService:
         shape = Shape.of(job.get("input"), self._settings)
         caller, usage = Caller.of(job), {"input": 0, "output": 0}
         chunks = self._run(job, shape, caller, usage)
-        return Reply(chunks, shape.delivery, shape.error_chunk, usage, caller.request_id)
+        encode = encode_chunk if self._wrap else strict_json.dumps_plain
+        return Reply(chunks, shape.delivery, shape.error_chunk, usage, caller.request_id, encode)
 
     async def _run(self, job: Job, shape: Shape, caller: Caller, usage: dict[str, int]) -> Chunks:
         self._running.add(token := object())

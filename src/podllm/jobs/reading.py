@@ -1,7 +1,5 @@
 """Reads a job of either format, and checks it against the limits and the model."""
 
-import json
-
 import msgspec
 
 from podllm.config import Settings
@@ -15,7 +13,7 @@ from podllm.jobs.openai import routes
 from podllm.jobs.openai.request import RouteCall, convert_native, read_openai
 from podllm.jobs.service import Job
 from podllm.jobs.views.prompts import native_prompts, route_prompts
-from podllm.system.threads import compute
+from podllm.system.threads import compute, read_json
 
 
 async def parse_job(job: Job, settings: Settings) -> Job:
@@ -24,7 +22,7 @@ async def parse_job(job: Job, settings: Settings) -> Job:
         return _with_tidy_route(job, settings)
     await compute(limits.check_value_count, bytes(raw), settings)
     try:
-        job = {**job, "input": await compute(json.loads, bytes(raw))}
+        job = {**job, "input": await read_json(bytes(raw))}
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"input cannot be read as JSON: {error}", "input") from None
     return _with_tidy_route(job, settings)

@@ -62,6 +62,7 @@ class Reply:
     usage: dict[str, int] = field(default_factory=lambda: {"input": 0, "output": 0})
     """Its tokens, once `chunks` has ended or is closed."""
     request_id: str | None = None
+    encode: Callable[[Any], bytes] = encode_chunk
 
 
 Handler = Callable[[Job], Reply]

@@ -5,6 +5,8 @@ import math
 import re
 from typing import Any
 
+import msgspec
+
 MINUS_INFINITY = -9999.0
 """Stands for the logprob of an impossible token, as in OpenAI's API."""
 
@@ -21,6 +23,14 @@ def dumps(value: Any) -> bytes:
         return text.encode()
     except UnicodeEncodeError:
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+
+
+def dumps_plain(value: Any) -> bytes:
+    """Several times quicker, for a value known to hold only JSON's types and finite numbers."""
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        return dumps(value)
 
 
 def _finite(value: Any) -> Any:

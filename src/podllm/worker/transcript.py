@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from podllm.errors import InvalidRequest, PodllmError, ServerError, read_error
-from podllm.jobs.service import MAX_CHUNK_BYTES, Delivery, Reply, check_result_size, encode_chunk
+from podllm.jobs.service import MAX_CHUNK_BYTES, Delivery, Reply, check_result_size
 from podllm.system import strict_json
 from podllm.system.logs import current_request_id, log_fields, redact
 
@@ -50,7 +50,7 @@ class Transcript:
     def add(self, chunk: Any) -> bytes:
         """Return the chunk as JSON. Raises `PodllmError` when it cannot be delivered."""
         self._first_chunk_at = self._first_chunk_at or time.monotonic()
-        piece = encode_chunk(chunk)
+        piece = self._reply.encode(chunk)
         streamed = self._reply.delivery is Delivery.STREAM
         if streamed and not fits_a_chunk(piece):
             raise InvalidRequest(

@@ -16,6 +16,7 @@ from vllm.renderers.hf import resolve_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.mistral import is_mistral_tokenizer
 
+from podllm.engine.patches.route_logprobs import lay_out_logprobs_in_a_thread
 from podllm.engine.patches.shared_llm import SharedLLM
 from podllm.engine.patches.startup import tokenizer_copies_put_off
 from podllm.engine.patches.tool_parser import confine_tool_parser
@@ -74,6 +75,7 @@ class AppBuilder:
             app = build_app(self._args, tasks, llm.model_config)
         await init_app_state(llm, app.state, self._args, tasks)
         confine_tool_parser(app.state)
+        lay_out_logprobs_in_a_thread()
         app.state.server = SimpleNamespace(should_exit=False)  # Its error handlers expect one.
         await lifetime.enter_async_context(app.router.lifespan_context(app))
         return app

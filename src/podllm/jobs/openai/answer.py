@@ -1,7 +1,6 @@
 """What an OpenAI route answers: one body, or a stream of events."""
 
 import asyncio
-import json
 import re
 from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager, aclosing
@@ -22,8 +21,9 @@ from podllm.jobs.openai.stream import JoinedEvents, MergedSteps
 from podllm.jobs.service import check_result_size
 from podllm.jobs.stream import Stream
 from podllm.system import strict_json
+from podllm.system.threads import read_json
 
-_LEAST_LOGPROB_BYTES = 10
+_LEAST_LOGPROB_BYTES = {routes.CHAT: 50, routes.RESPONSES: 50, routes.COMPLETIONS: 20}
 # In JSON a quote inside a text is escaped, so this matches only the key.
 _REASONING = re.compile(r'"reasoning":("[^"\\]*(?:\\.[^"\\]*)*")')
 # vLLM's ways to say that a prompt does not fit. The last is for one that fills the context.
@@ -48,7 +48,7 @@ class OpenAIAnswer:
 
         def gathered(tokens: int, logprobs: int) -> None:
             nonlocal least_bytes
-            least_bytes += tokens + _LEAST_LOGPROB_BYTES * logprobs
+            least_bytes += tokens + _LEAST_LOGPROB_BYTES.get(call.route, 0) * logprobs
             if least_bytes > self._max_bytes and not giving_up.expired():
                 giving_up.reschedule(0)
 
@@ -63,7 +63,7 @@ class OpenAIAnswer:
         finally:
             self._scope.gathered = None
         if "json" in response.content_type:
-            return self._completed(json.loads(content))
+            return self._completed(await read_json(content))
         if response.content_type.startswith("text/") or not content:
             return content.decode(errors="replace")
         message = "A job's output is JSON, so it cannot carry raw bytes. Ask for base64."
@@ -83,7 +83,7 @@ class OpenAIAnswer:
         if call.calls_function:
             to_function_call(body)
         if isinstance(call.samples, Copies):
-            size = len(strict_json.dumps(body["choices"])) * call.samples.n
+            size = len(strict_json.dumps_plain(body["choices"])) * call.samples.n
             check_result_size(size, self._max_bytes)
         if call.samples:
             call.samples.whole(body)
