@@ -14,6 +14,7 @@ import torch
 from vllm.utils.ompmultiprocessing import OMPProcessManager
 
 from podllm.engine.launch.start_method import METHOD
+from podllm.engine.patches.cpu_cache import fill_cache_on_demand
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SECONDS_BETWEEN_TRIMS = 10
@@ -61,6 +62,7 @@ def prepare_to_compute(threads: int) -> None:
     libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
     libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
     threading.Thread(target=_give_back_pages, args=[libc], name="trim", daemon=True).start()
+    fill_cache_on_demand()
 
 
 def _give_back_pages(libc: ctypes.CDLL) -> None:
