@@ -100,3 +100,34 @@ def test_the_routes_have_our_limits_and_not_vllms_lower_ones(smol_server):
 def test_a_routes_refusal_is_the_jobs_error(smol_server, path, body, word, stream):
     with pytest.raises(InvalidRequest, match=f"(?i){word}"):
         route(smol_server, path, stream=stream, **body)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "limit", "read"),
+    [
+        (
+            "/v1/completions",
+            {"prompt": COUNT, "logprobs": 2},
+            "max_tokens",
+            lambda answer: answer["choices"][0]["logprobs"]["tokens"],
+        ),
+        (
+            "/v1/chat/completions",
+            {"messages": FRANCE, "logprobs": True, "top_logprobs": 2},
+            "max_tokens",
+            lambda answer: [e["token"] for e in answer["choices"][0]["logprobs"]["content"]],
+        ),
+        (
+            "/v1/responses",
+            {"input": FRANCE, "include": ["message.output_text.logprobs"], "top_logprobs": 2},
+            "max_output_tokens",
+            lambda answer: [e["token"] for e in answer["output"][0]["content"][0]["logprobs"]],
+        ),
+    ],
+)
+def test_logprobs_laid_out_in_a_thread_continue_a_short_answers(
+    smol_server, path, body, limit, read
+):
+    body = body | {"temperature": 0, "ignore_eos": True}
+    short, long = (read(route(smol_server, path, **body, **{limit: n})) for n in (5, 101))
+    assert (len(long), long[:5]) == (101, short)
