@@ -1,13 +1,12 @@
 """vLLM's engine, made safe to share. Native jobs and vLLM's own routes both come through here."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 from vllm import SamplingParams
 from vllm.engine.async_llm_engine import AsyncLLMEngine
 from vllm.exceptions import VLLMValidationError
-from vllm.renderers import BaseRenderer
 from vllm.renderers.inputs.preprocess import extract_prompt_len
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.output_processor import RequestOutputCollector
@@ -16,6 +15,7 @@ from podllm.engine.patches.media_cache import send_media_once
 from podllm.engine.patches.progress import progress_of
 from podllm.engine.patches.prompt_logprobs import decode_prompt_logprobs
 from podllm.engine.patches.structured import constrained, constraint_failure
+from podllm.engine.patches.tokenizing import share_tokenizer
 from podllm.engine.serving.fairness import BatchSlots
 from podllm.engine.serving.guards import check_params, check_seed
 from podllm.engine.serving.mailbox import Mailbox
@@ -30,10 +30,8 @@ require(
     lambda: (AsyncLLMEngine.add_request, AsyncLLMEngine.generate, AsyncLLMEngine.encode),
 )
 require("pace a stream", lambda: (RequestOutputCollector.put, RequestOutputCollector.get_nowait))
-require("share the tokenizer between jobs", lambda: BaseRenderer.tokenize_prompts_async)
 require("notice an idle engine's death", lambda: AsyncLLMEngine._run_output_handler)
 
-_PROMPTS_PER_TURN = 16
 _SMALLEST_GROUP = 8
 
 
@@ -49,7 +47,7 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
         cache_tokens = (self.vllm_config.cache_config.kv_cache_size_tokens or 0) * replicas
         self.room = Room(batch_size, cache_tokens, self.model_config.max_model_len)
         self.constraints: ConstraintPool | None = None
-        _tokenize_in_turns(self.renderer)
+        share_tokenizer(self.renderer)
         send_media_once(self)
 
     def start_output_handler(self) -> None:
@@ -176,16 +174,3 @@ def _announce_scoring(prompt: Any, params: SamplingParams, model: Any) -> None:
 
 def _scope() -> JobScope:
     return current_job.get(None) or JobScope()
-
-
-def _tokenize_in_turns(renderer: Any) -> None:
-    """A route would queue all of a job's prompts for the one tokenizer thread at once."""
-    tokenize = renderer.tokenize_prompts_async
-
-    async def in_turns(prompts: Sequence[Any], params: Any) -> list[Any]:
-        tokenized = []
-        for first in range(0, len(prompts), _PROMPTS_PER_TURN):
-            tokenized += await tokenize(prompts[first : first + _PROMPTS_PER_TURN], params)
-        return tokenized
-
-    renderer.tokenize_prompts_async = in_turns

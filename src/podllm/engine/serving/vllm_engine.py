@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from prometheus_client import generate_latest
-from vllm import SamplingParams
+from vllm import SamplingParams, envs
 from vllm.entrypoints.generate.beam_search.utils import BeamSearchSequence
 
 from podllm.config import Settings
@@ -67,6 +67,7 @@ class VllmEngine:
         self.model = describe_model(self._llm, self._app)
         self.model = replace(self.model, loads_adapters=bool(self._settings.lora_sources))
         self._renderer = Renderer(self._app.state, self.model)
+        envs.enable_envs_cache()  # Each request reads several. The engine does the same.
         self._llm.start_output_handler()
         self._lifetime.callback(asyncio.create_task(self._health.watch(self._llm)).cancel)
         self._lifetime.callback(caches.save_in_background(self._settings))
