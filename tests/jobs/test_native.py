@@ -5,7 +5,9 @@ from itertools import pairwise
 import pytest
 
 from podllm import ServerError
+from podllm.config import Settings
 from podllm.jobs.service import MAX_CHUNK_BYTES, Delivery
+from podllm.jobs.stream import flush_ms
 from podllm.system import strict_json
 from tests.support.fake_engine import counted
 from tests.support.jobs import joined, texts
@@ -52,6 +54,14 @@ async def test_only_the_last_chunk_has_metrics_and_a_finish_reason(worker):
 async def test_chunks_grow_from_the_minimum_to_the_maximum(make_worker, own, expected):
     job = {"prompt": "a", "max_tokens": 150, "stream": True, **own}
     assert sizes(await make_worker(stream_flush_ms=0).run(job)) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "jobs", "wait"),
+    [({}, 100, 50), ({}, 300, 150), ({}, 1024, 250), ({"stream_flush_ms": 50}, 1024, 50)],
+)
+def test_only_an_unset_timer_grows_with_the_batch(given, jobs, wait):
+    assert flush_ms(Settings(**given), jobs) == wait
 
 
 async def test_a_waiting_token_leaves_on_the_timer(worker):

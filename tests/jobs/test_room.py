@@ -1,5 +1,6 @@
 """How many jobs the engine has room for."""
 
+import asyncio
 from contextlib import ExitStack
 
 import pytest
@@ -30,7 +31,7 @@ async def test_the_batch_doubles_until_it_is_full(seat):
         assert room.free() == 0
         held.append(room.jobs)
         room.on_step(Step(running=room.jobs))
-    assert held == [0, 16, 32, 64, 128, 200]
+    assert held == [0, 32, 64, 128, 200]
 
 
 async def test_a_job_on_its_way_in_has_its_place():
@@ -42,7 +43,7 @@ async def test_a_job_on_its_way_in_has_its_place():
 
 
 @pytest.mark.parametrize(
-    ("cache", "context", "first"), [(4096, 2048, 2), (1000, 1000, 1), (130_000, 130_000, 16)]
+    ("cache", "context", "first"), [(4096, 2048, 2), (1000, 1000, 1), (130_000, 130_000, 31)]
 )
 async def test_an_idle_engine_expects_long_jobs(cache, context, first):
     assert Room(256, cache, context).free() == first
@@ -94,6 +95,28 @@ async def test_it_stays_ahead_by_the_rate_at_which_jobs_end(seat, stay, ahead):
     seat(room, *[1] * 32)
     room.on_step(Step(running=32))
     assert room.free() == ahead
+
+
+@pytest.mark.parametrize(("reading", "low", "high"), [(0.05, 1.5, 2), (60, 1.5, 2), (0, 0.9, 1.1)])
+async def test_it_stays_further_ahead_when_jobs_are_slow_to_read(reading, low, high):
+    room = Room(32)
+    room.round_trip = 0.04
+    for _ in range(64):
+        current_seat.set(reserved := room.reserve())
+        reserved.taken -= reading
+        with room.holding(1):
+            pass
+    assert low < room.ahead / 40 < high  # 64 jobs in four round trips would make it 40.
+
+
+async def test_an_engine_that_has_just_run_dry_is_still_expected_to_be_quick(seat):
+    room = Room(32)
+    for stay in seat(room, *[1] * 32):
+        stay.close()
+    room.round_trip = 60  # The memory of the rate lasts for several of these.
+    busy = room.ahead
+    await asyncio.sleep(0.05)  # The loop's timers run in order, so the jobs' own have by now.
+    assert room.ahead == pytest.approx(busy, rel=0.1)
 
 
 @pytest.mark.parametrize("step", [Step(running=28), Step(running=1, waiting=27, cache_used=1)])

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import aclosing
+from functools import partial
 
 from podllm.config import Settings
 from podllm.errors import PodllmError, ServerError
@@ -35,6 +36,7 @@ class JobService:
         self._settings = settings
         self._wrap = wrap
         self._running: set[object] = set()
+        self._pace = partial(pace, settings=settings, running_jobs=self._running)
         self.room = engine.room
         self.start = engine.start
         self.wait_broken = engine.wait_broken
@@ -61,7 +63,7 @@ class JobService:
                 view = running_view(job, self._settings, lambda: _total_usage(answers))
                 chunks = wrapped(self._wrap, view, shape, lambda job: self._answer(job, answers))
                 if shape.sse:
-                    chunks = pace(JoinedEvents(chunks), read_batching(job["input"]), self._settings)
+                    chunks = self._pace(JoinedEvents(chunks), read_batching(job["input"]))
             async with aclosing(chunks):
                 async for chunk in chunks:
                     if shape.raw or not shape.sse:
@@ -95,9 +97,9 @@ class JobService:
             return
         batching = read_batching(job["input"])
         if isinstance(answer, NativeAnswer):
-            chunks = pace(answer, batching, settings)
+            chunks = self._pace(answer, batching)
         elif self._wrap is None:
-            chunks = pace(answer.stream(batching), batching, settings)
+            chunks = self._pace(answer.stream(batching), batching)
         else:  # A wrap sees each event, parsed. What it yields is paced afterwards.
             chunks = sse.parsed(answer.events())
         async with aclosing(chunks):

@@ -6,18 +6,20 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-LEAST_STRIDE = 16
+LEAST_STRIDE = 32
 """A job's size shows only in the engine, so the batch at most doubles, or grows by this."""
 MOST_WIDE_JOBS = 8
 """Jobs of several sequences that may share a full engine before others stay in the queue."""
 
 _CACHE_TO_FILL = 0.9
 _GUESSED_TOKENS = 4096
-_WAY_IN_SECONDS = 0.02  # Reading a job, and the rest of the engine's step.
+_STEP_SECONDS = 0.02
+_LONGEST_READING = 0.05  # Past this the worker is the limit, and more jobs would only wait in it.
 _LONGEST_WAY_IN_SECONDS = 1.0
 _CEILING_RISE = 0.25
+_PEAK_ROUND_TRIPS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,7 @@ class Seat:
     """One job's part of the engine."""
 
     sequences: int = 0
+    taken: float = field(default_factory=time.monotonic)
     since: float = 0
     """When it first reached the engine."""
     has_left: bool = False
@@ -58,6 +61,10 @@ class Room:
         self._arriving: dict[Seat, asyncio.TimerHandle] = {}
         self._seated = self._wide = self._sequences = 0
         self._leaving_per_second = 0.0
+        self._peak = 0.0, 0.0
+        """That rate's last height, and when it was noted."""
+        self._reading = 0.0
+        """Seconds from a poll to the engine, averaged over the last jobs."""
 
     @property
     def jobs(self) -> int:
@@ -67,7 +74,9 @@ class Room:
     @property
     def ahead(self) -> float:
         """The jobs that will leave the engine before the poll after this one returns."""
-        return self._leaving_per_second * (2 * self.round_trip + _WAY_IN_SECONDS)
+        # Reading a poll's jobs also delays the next poll.
+        cycle = self.round_trip + self._reading
+        return self._recent_peak() * (2 * cycle + _STEP_SECONDS)
 
     def free(self) -> int:
         """How many jobs to take now. May be negative."""
@@ -108,6 +117,9 @@ class Room:
         """The current job has these in the engine, or waiting for their turn."""
         seat = current_seat.get(None) or Seat()
         seat.since = seat.since or time.monotonic()
+        if seat in self._arriving:
+            reading = min(seat.since - seat.taken, _LONGEST_READING)
+            self._reading += (reading - self._reading) / LEAST_STRIDE
         self._resize(seat, sequences)
         self.release(seat)
         try:
@@ -135,10 +147,17 @@ class Room:
 
     def _count_leaving(self, stay: float) -> None:
         # Spread over its stay, or long jobs that end together would look like many short ones.
-        span = max(stay, 4 * self.round_trip, _WAY_IN_SECONDS)
+        span = max(stay, 4 * self.round_trip, _STEP_SECONDS)
         self._ceiling += _CEILING_RISE
         self._change_rate(1 / span)
         asyncio.get_running_loop().call_later(span, self._change_rate, -1 / span)
 
     def _change_rate(self, change: float) -> None:
         self._leaving_per_second += change
+        self._peak = max(self._leaving_per_second, self._recent_peak()), time.monotonic()
+
+    def _recent_peak(self) -> float:
+        """Few jobs leave an engine that has run dry, just when it needs many."""
+        rate, at = self._peak
+        halvings = (time.monotonic() - at) / max(_PEAK_ROUND_TRIPS * self.round_trip, _STEP_SECONDS)
+        return max(self._leaving_per_second, rate * math.pow(0.5, halvings))

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sized
 from typing import Any, Generic, Protocol, TypeVar
 
 from podllm.config import Settings
@@ -10,6 +10,15 @@ from podllm.errors import ServerError
 from podllm.jobs.input.request import Batching
 
 Item = TypeVar("Item")
+
+# An upload costs as much as several tokens, so in a large batch each stream makes fewer.
+_FLUSH_MS_PER_JOB, _LONGEST_FLUSH_MS = 0.5, 250
+
+
+def flush_ms(settings: Settings, running_jobs: int) -> float:
+    if "stream_flush_ms" in settings.model_fields_set:
+        return settings.stream_flush_ms
+    return max(settings.stream_flush_ms, min(running_jobs * _FLUSH_MS_PER_JOB, _LONGEST_FLUSH_MS))
 
 
 class Backlog(Generic[Item]):
@@ -19,7 +28,7 @@ class Backlog(Generic[Item]):
     `STREAM_FLUSH_MS` and it holds the minimum.
     """
 
-    def __init__(self, batching: Batching, settings: Settings) -> None:
+    def __init__(self, batching: Batching, settings: Settings, running_jobs: Sized) -> None:
         self._own_maximum = batching.max_batch_size
         least = batching.min_batch_size or settings.default_min_batch_size
         self._maximum = batching.max_batch_size or max(settings.default_batch_size, least)
@@ -28,7 +37,7 @@ class Backlog(Generic[Item]):
         self._growth = (
             batching.batch_size_growth_factor or settings.default_batch_size_growth_factor
         )
-        self._flush_seconds = settings.stream_flush_ms / 1000
+        self._settings, self._running_jobs = settings, running_jobs
         self.max_bytes = settings.max_result_bytes
         self._loop = asyncio.get_running_loop()
         self._entries: deque[tuple[Item, int, int, float]] = deque()
@@ -58,8 +67,9 @@ class Backlog(Generic[Item]):
         """False at the end. A producer's failure is raised once what came before it is taken."""
         while not (producer.done() or self._hurry or self._tokens >= self._batch_size):
             timer = None
-            if self._flush_seconds and self._tokens >= self._minimum:
-                wait = self._entries[0][3] + self._flush_seconds - self._loop.time()
+            flush_seconds = flush_ms(self._settings, len(self._running_jobs)) / 1000
+            if flush_seconds and self._tokens >= self._minimum:
+                wait = self._entries[0][3] + flush_seconds - self._loop.time()
                 if wait <= 0:
                     break
                 timer = self._loop.call_later(wait, self.changed.set)
@@ -102,10 +112,10 @@ class Stream(Protocol[Item]):
 
 
 async def pace(
-    stream: Stream[Item], batching: Batching, settings: Settings
+    stream: Stream[Item], batching: Batching, settings: Settings, running_jobs: Sized = ()
 ) -> AsyncGenerator[Any, None]:
     """Yield the stream's chunks. Closing this stops the generation, and waits for its clean-up."""
-    backlog = Backlog[Item](batching, settings)
+    backlog = Backlog[Item](batching, settings, running_jobs)
     producer = asyncio.create_task(stream.generate(backlog))
     producer.add_done_callback(lambda _: backlog.changed.set())
     try:
