@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 Figures = dict[str, float]
 
@@ -104,8 +105,13 @@ def require_tokens(got: int, wanted: int) -> None:
 
 
 def run_serving_loads(run: Callable[[Load], Outcome], scale: float) -> Figures:
+    def middle_run(load: Load) -> Outcome:
+        """These take seconds, and a shared host's speed changes as quickly."""
+        return sorted((run(load.scaled(scale)) for _ in range(3)), key=attrgetter("seconds"))[1]
+
     run(WARM_UP.scaled(scale))
-    single, short, streamed = [run(load.scaled(scale)) for load in (FIRST_TOKEN, SHORT, STREAMED)]
+    single = run(FIRST_TOKEN.scaled(scale))
+    short, streamed = middle_run(SHORT), middle_run(STREAMED)
     return {
         "first_token_median_ms": single.first_token_ms(50),
         "first_token_p90_ms": single.first_token_ms(90),

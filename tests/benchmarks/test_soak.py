@@ -6,6 +6,7 @@ import signal
 from dataclasses import replace
 
 import pytest
+from yarl import URL
 
 from benchmarks.soak import Order, audit, footprint, growth, make_order
 from tests.support.process import Process
@@ -16,7 +17,7 @@ ORDER = Order({"prompt": "Once", "stream": True}, tokens=2, cancel_after_s=None)
 
 
 def upload(**body):
-    return Request("stream", "POST", "", {}, {}, json.dumps(body).encode(), "job", 0, 0)
+    return Request("stream", "POST", URL(), {}, json.dumps(body).encode(), "job", 0, 0)
 
 
 def job_with(chunks, *results):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import threading
 import time
 import uuid
@@ -10,11 +11,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, Self
+from urllib.parse import unquote
 
+import uvloop
 from aiohttp import web
+from yarl import URL
 
 Kind = Literal["take", "stream", "done", "stop", "ping"]
 API_KEY = "stand-in-worker-key"
+_ROUTE = re.compile("/v2/endpoint/(?P<call>[^/]+)/[^/]+(?:/(?P<job>[^/]+))?")
 _HANG = 300  # Seconds after which a wait counts as a hang.
 
 
@@ -24,14 +29,21 @@ class Request:
 
     kind: Kind
     method: str
-    path: str
-    query: Mapping[str, str]
+    url: URL
     headers: Mapping[str, str]
     body: bytes
     job_id: str | None
     at: float
     port: int
     """The worker's end of the connection."""
+
+    @property
+    def path(self) -> str:
+        return self.url.path
+
+    @property
+    def query(self) -> Mapping[str, str]:
+        return self.url.query
 
 
 @dataclass(frozen=True)
@@ -129,16 +141,10 @@ class Queue:
         self._waiting: deque[Any] = deque()
         self._to_stop: deque[str] = deque()
         self._changed = threading.Condition()
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._job_came, self._stop_came = asyncio.Event(), asyncio.Event()
 
     def __enter__(self) -> Self:
-        app = web.Application(client_max_size=2**30)
-        app.router.add_route("*", "/v2/endpoint/{call}/{worker}", self._handle)
-        app.router.add_route("*", "/v2/endpoint/{call}/{worker}/{job}", self._handle)
-        self._runner = web.AppRunner(
-            app, handler_cancellation=True, shutdown_timeout=0.01, max_line_size=2**20
-        )
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._listen(), self._loop).result()
@@ -223,18 +229,21 @@ class Queue:
             self._changed.notify_all()
 
     async def _listen(self) -> None:
+        # With no application or router, since it shares a benchmark's cores.
+        options = {"handler_cancellation": True, "max_line_size": 2**20, "access_log": None}
+        self._runner = web.ServerRunner(web.Server(self._handle, **options), shutdown_timeout=0.01)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, backlog=1024).start()
 
-    async def _handle(self, call: web.Request) -> web.Response:
+    async def _handle(self, call: web.BaseRequest) -> web.Response:
         port = call.get_extra_info("peername", ("", 0))[1]
-        body = await call.read()
+        if not (route := _ROUTE.fullmatch(call.raw_path.partition("?")[0])):
+            return web.Response(status=404)
+        body = await call.content.read()
         await self._travel()
-        kind: Any = call.match_info["call"].removeprefix("job-").removesuffix("-batch")
-        job_id, now = call.match_info.get("job"), time.monotonic()
-        request = Request(
-            kind, call.method, call.path, call.query, call.headers, body, job_id, now, port
-        )
+        kind: Any = route["call"].removeprefix("job-").removesuffix("-batch")
+        job_id, now = route["job"] and unquote(route["job"]), time.monotonic()
+        request = Request(kind, call.method, call.rel_url, call.headers, body, job_id, now, port)
         self.requests.append(request)
         injected = self._injected.get(kind)
         fault = injected.popleft() if injected else self.fault(request)
@@ -247,7 +256,7 @@ class Queue:
         if self.round_trip:
             await asyncio.sleep(self.round_trip / 2)
 
-    async def _fail(self, call: web.Request, request: Request, fault: Fault) -> web.Response:
+    async def _fail(self, call: web.BaseRequest, request: Request, fault: Fault) -> web.Response:
         answer = await self._answer(request) if fault.accepted else None
         await asyncio.sleep(fault.delay)
         while fault.until and not fault.until.is_set():
