@@ -129,5 +129,16 @@ def test_logprobs_laid_out_in_a_thread_continue_a_short_answers(
     smol_server, path, body, limit, read
 ):
     body = body | {"temperature": 0, "ignore_eos": True}
-    short, long = (read(route(smol_server, path, **body, **{limit: n})) for n in (5, 101))
-    assert (len(long), long[:5]) == (101, short)
+    short, long = (route(smol_server, path, **body, **{limit: n}) for n in (5, 101))
+    assert (len(read(long)), read(long)[:5], list(long)) == (101, read(short), list(short))
+
+
+def test_a_long_prompts_logprobs_begin_as_a_short_ones(smol_server):
+    body = {"prompt_logprobs": 0, "max_tokens": 1}
+    short, long = (
+        route(smol_server, "/v1/completions", prompt=[*range(1000, end)], **body)["choices"][0]
+        for end in (1002, 1102)
+    )
+    (entry,) = short["prompt_logprobs"][1].values()
+    entry["logprob"] = pytest.approx(entry["logprob"], abs=0.01)
+    assert (list(long), long["prompt_logprobs"][:2]) == (list(short), [None, {"1001": entry}])

@@ -1,10 +1,11 @@
 """Has vLLM's routes lay out a long answer's logprobs in a thread, and not on the event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from functools import partial
 from typing import Any
 
+import msgspec
 from fastapi.responses import JSONResponse
 from vllm.entrypoints.openai.chat_completion import api_router as chat_route
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat as Chat
@@ -52,7 +53,9 @@ def lay_out_logprobs_in_a_thread() -> None:
 async def _chat(serving: Any, request: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     ended = [output async for output in outputs][-1:]
     body = partial(_vllm_chat, serving, request, _replayed(ended), *args, **kwargs)
-    return await _written(body, in_thread=_has_many(ended))
+    if not _has_many(ended):
+        return await body()
+    return await compute(lambda: _encoded(asyncio.run(body())))  # It has nothing left to wait for.
 
 
 async def _response(
@@ -64,12 +67,9 @@ async def _response(
         return await body()
     async for _ in steps:  # The context gathers them.
         pass
-    return await _written(body, in_thread=context.num_output_tokens > _TOKENS_LAID_OUT_INLINE)
-
-
-async def _written(body: Callable[[], Any], *, in_thread: bool) -> Any:
-    """`body` makes a coroutine that has nothing left to wait for."""
-    return await (compute(lambda: asyncio.run(body())) if in_thread else body())
+    if context.num_output_tokens <= _TOKENS_LAID_OUT_INLINE:
+        return await body()
+    return await compute(lambda: asyncio.run(body()))
 
 
 def _completion_body(serving: Any, outputs: Any, request: Any, *args: Any) -> Any:
@@ -80,7 +80,16 @@ def _completion_body(serving: Any, outputs: Any, request: Any, *args: Any) -> An
 
 async def _completion(serving: Any, *args: Any, **kwargs: Any) -> Any:
     answer = await _vllm_completion(serving, *args, **kwargs)
-    return await compute(answer) if isinstance(answer, partial) else answer
+    return await compute(lambda: _encoded(answer())) if isinstance(answer, partial) else answer
+
+
+def _encoded(answer: Any) -> Any:
+    """The route calls `model_dump` on the loop, which would copy every logprob into a dict."""
+    if not hasattr(answer, "choices"):  # An error.
+        return answer
+    text, shell = msgspec.Raw(answer.model_dump_json()), answer.model_construct()
+    vars(shell)["model_dump"] = lambda **_: text
+    return shell
 
 
 def _has_many(outputs: Iterable[Any]) -> bool:
