@@ -62,5 +62,6 @@ def _collector_paused() -> Iterator[None]:
     finally:
         gc.freeze()
         # With so few objects left to it, the collector would go over a large answer many times.
-        gc.set_threshold(10_000)
+        # Full passes are mostly left to `release_memory_soon`, which picks its moment.
+        gc.set_threshold(10_000, 10, 100)
         gc.enable()

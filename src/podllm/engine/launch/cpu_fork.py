@@ -15,8 +15,8 @@ from vllm.utils.ompmultiprocessing import OMPProcessManager
 
 from podllm.engine.launch.start_method import METHOD
 from podllm.engine.patches.cpu_cache import fill_cache_on_demand
+from podllm.system.memory import M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SECONDS_BETWEEN_TRIMS = 10
 
 _forked = False
@@ -59,8 +59,8 @@ def prepare_to_compute(threads: int) -> None:
     torch.set_num_threads(threads)
     # Keep freed tensors' pages, as tcmalloc would, instead of faulting them in on every step.
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30)
-    libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    libc.mallopt(M_MMAP_THRESHOLD, 1 << 30)
+    libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
     threading.Thread(target=_give_back_pages, args=[libc], name="trim", daemon=True).start()
     fill_cache_on_demand()
 
