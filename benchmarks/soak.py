@@ -27,7 +27,9 @@ CANCELLED_SHARE, FAULTY_SHARE = 0.05, 0.03
 # The model's process grows in steps of tens of MB, so a shared limit would hide a leak of ours.
 MOST_GROWTH = {"MB in the worker": 3, "MB in its children": 60, "open files": 10}
 LEAST_JOBS_FOR_GROWTH = 10_000  # The engine needs a quarter of these to warm up.
-LONGEST_PAUSE, TRIES, MOST_MB_KEPT, SECONDS_TO_RELEASE_MEMORY = 0.5, 3, 150, 12
+LONGEST_PAUSE, TRIES, SECONDS_TO_RELEASE_MEMORY = 0.5, 3, 12
+# Python gives back only wholly empty megabytes, so it may keep the largest job's 160 MB for reuse.
+MOST_MB_KEPT = 250
 
 _REFUSALS = [Fault(status=status) for status in (429, 500, 502, 503)] + [
     Fault(status=429, headers={"Retry-After": "1"}),
