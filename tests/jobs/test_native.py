@@ -58,7 +58,7 @@ async def test_chunks_grow_from_the_minimum_to_the_maximum(make_worker, own, exp
 
 @pytest.mark.parametrize(
     ("given", "jobs", "wait"),
-    [({}, 100, 50), ({}, 300, 150), ({}, 1024, 250), ({"stream_flush_ms": 50}, 1024, 50)],
+    [({}, 30, 50), ({}, 150, 150), ({}, 1024, 250), ({"stream_flush_ms": 50}, 1024, 50)],
 )
 def test_only_an_unset_timer_grows_with_the_batch(given, jobs, wait):
     assert flush_ms(Settings(**given), jobs) == wait

@@ -51,7 +51,7 @@ class Settings(BaseModel):
     default_batch_size_growth_factor: float = Field(default=3, ge=1)
     """How much larger each streamed chunk is than the last."""
     stream_flush_ms: float = Field(default=50, ge=0)
-    """The longest a token waits for its chunk to fill (unset, more past 100 jobs); 0: no timer."""
+    """The longest a token waits for its chunk to fill (unset, more past 50 jobs); 0: no timer."""
     output_format: Literal["native", "openai"] = "native"
     """`openai` answers native jobs with OpenAI bodies."""
     raw_openai_output: bool = True

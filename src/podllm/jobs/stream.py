@@ -12,7 +12,7 @@ from podllm.jobs.input.request import Batching
 Item = TypeVar("Item")
 
 # An upload costs as much as several tokens, so in a large batch each stream makes fewer.
-_FLUSH_MS_PER_JOB, _LONGEST_FLUSH_MS = 0.5, 250
+_FLUSH_MS_PER_JOB, _LONGEST_FLUSH_MS = 1, 250
 
 
 def flush_ms(settings: Settings, running_jobs: int) -> float:
