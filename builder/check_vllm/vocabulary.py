@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-_PYTHONS_OWN = {name for kind in (str, list, dict, set, OSError, Path) for name in dir(kind)}
+_PYTHONS_OWN = {name for kind in (str, list, dict, set, OSError, Path, re) for name in dir(kind)}
 
 
 def vanished_names(engine: Path, installed: Path, release: Path) -> list[str]:

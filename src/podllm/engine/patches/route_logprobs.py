@@ -47,7 +47,7 @@ def lay_out_logprobs_in_a_thread() -> None:
     Completion.request_output_to_completion_response = _completion_body
     Responses.responses_full_generator = _response
     for route in (chat_route, completion_route, responses_route):
-        route.JSONResponse = _QuickJSONResponse
+        vars(route)["JSONResponse"] = _QuickJSONResponse
 
 
 async def _chat(serving: Any, request: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -17,11 +17,11 @@ def share_tokenizer(renderer: BaseRenderer) -> None:
         "share the tokenizer between jobs",
         lambda: (
             BaseRenderer.tokenize_prompts_async,
-            BaseRenderer._tokenize_prompt,
-            renderer._tokenize_prompt_async,
+            BaseRenderer.tokenize_prompt_async,
+            BaseRenderer.tokenize_prompt,
         ),
     )
-    tokenize_all, in_thread = renderer.tokenize_prompts_async, renderer._tokenize_prompt_async
+    tokenize_all, in_thread = renderer.tokenize_prompts_async, renderer.tokenize_prompt_async
 
     async def in_turns(prompts: Sequence[Any], params: Any) -> list[Any]:
         """A route would queue all of a job's prompts at once."""
@@ -31,9 +31,10 @@ def share_tokenizer(renderer: BaseRenderer) -> None:
         return tokenized
 
     async def tokenize(prompt: Any, params: Any) -> Any:
-        is_short = len(prompt["prompt"]) <= _CHARACTERS_INLINE
+        text = prompt.get("prompt")
+        is_short = isinstance(text, str) and len(text) <= _CHARACTERS_INLINE
         if is_short and isinstance(renderer.tokenizer, ThreadSafeHFTokenizerMixin):
-            return renderer._tokenize_prompt(prompt, params)
+            return renderer.tokenize_prompt(prompt, params)
         return await in_thread(prompt, params)
 
-    renderer.tokenize_prompts_async, renderer._tokenize_prompt_async = in_turns, tokenize
+    renderer.tokenize_prompts_async, renderer.tokenize_prompt_async = in_turns, tokenize
