@@ -154,7 +154,7 @@ class Room:
 
     def _change_rate(self, change: float) -> None:
         self._leaving_per_second += change
-        self._peak = max(self._leaving_per_second, self._recent_peak()), time.monotonic()
+        self._peak = self._recent_peak(), time.monotonic()
 
     def _recent_peak(self) -> float:
         """Few jobs leave an engine that has run dry, just when it needs many."""

@@ -8,19 +8,20 @@ from vllm.tokenizers.hf import ThreadSafeHFTokenizerMixin
 
 from podllm.system.patching import require
 
+require(
+    "share the tokenizer between jobs",
+    lambda: (
+        BaseRenderer.tokenize_prompts_async,
+        BaseRenderer.tokenize_prompt_async,
+        BaseRenderer.tokenize_prompt,
+    ),
+)
+
 _PROMPTS_PER_TURN = 16
 _CHARACTERS_INLINE = 1000  # Under a millisecond: less than the way to the thread and back.
 
 
 def share_tokenizer(renderer: BaseRenderer) -> None:
-    require(
-        "share the tokenizer between jobs",
-        lambda: (
-            BaseRenderer.tokenize_prompts_async,
-            BaseRenderer.tokenize_prompt_async,
-            BaseRenderer.tokenize_prompt,
-        ),
-    )
     tokenize_all, in_thread = renderer.tokenize_prompts_async, renderer.tokenize_prompt_async
 
     async def in_turns(prompts: Sequence[Any], params: Any) -> list[Any]:
