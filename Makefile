@@ -44,7 +44,7 @@ soak: $(INSTALLED) ## Run a worker through injected faults and account for every
 
 smoke: $(INSTALLED) ## Check a deployed endpoint: ENDPOINT=id or URL
 	$(if $(ENDPOINT),,$(error Name the endpoint: make smoke ENDPOINT=id or URL))
-	$(BIN)/python -m podllm.client.smoke "$(ENDPOINT)"
+	$(BIN)/python -m podllm.deploy.smoke "$(ENDPOINT)"
 
 check-vllm: $(INSTALLED) ## Check engine/ against an official vLLM wheel: VERSION=x.y.z, else the newest
 	$(BIN)/python -m builder.check_vllm $(VERSION)

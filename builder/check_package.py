@@ -56,7 +56,7 @@ def install_with_engine(source: str, folder: Path) -> None:
 def check_commands(folder: Path, client_python: Path) -> None:
     podllm = folder / "bin" / "podllm"
     with serving(podllm, folder) as url:
-        run(client_python, "-m", "podllm.client.smoke", url, cwd=folder)
+        run(client_python, "-m", "podllm.deploy.smoke", url, cwd=folder)
 
     prompts = ["The capital of France is", "One, two,"]
     (folder / "rows.txt").write_text("\n".join(prompts))

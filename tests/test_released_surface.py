@@ -15,10 +15,10 @@ import typer
 import podllm
 import podllm.client
 from podllm.cli import app
-from podllm.client.smoke import smoke
 from podllm.config import Settings
 from podllm.config.names import ALIASES
 from podllm.config.old_options import REMOVED, TRANSLATED
+from podllm.deploy.smoke import smoke
 from podllm.jobs.input.request import NativeInput
 from podllm.jobs.input.sampling import SAMPLING_NAMES
 from podllm.jobs.openai.routes import OFFERED

@@ -7,7 +7,7 @@ them podllm's threads and allocator settings.
 from vllm.utils.ompmultiprocessing import OMPProcessManager
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from podllm.engine.launch.cpu_fork import prepare_to_compute
+from podllm.engine.start.cpu_fork import prepare_to_compute
 
 
 class CpuExecutor(UniProcExecutor):  # type: ignore[misc]

@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 
 from builder.check_gpu import REPORT
-from podllm.engine.preflight.report import make_report
+from podllm.engine.start.report import make_report
 from podllm.system.processes import in_fork
 
 
@@ -17,6 +17,6 @@ def _check(variables: dict[str, str]) -> object:
 
 
 if __name__ == "__main__":
-    import_module("podllm.engine.preflight.checks")
+    import_module("podllm.engine.start.preflight.checks")
     questions = json.loads(sys.argv[1])
     print(REPORT, json.dumps([in_fork(partial(_check, variables)) for variables in questions]))

@@ -12,7 +12,7 @@ from builder.check_gpu.cases import IMAGE_VARIABLES, QUESTIONS, USUAL, Start
 from builder.check_gpu.driver import HOPPER, Driver, Gpu
 from builder.check_gpu.models import write_models
 from builder.tools import ROOT
-from podllm.engine.launch.caches import FOLDERS
+from podllm.engine.start.caches import FOLDERS
 from tests.support.environment import STAY_LOCAL
 
 _HANG_SECONDS = 900

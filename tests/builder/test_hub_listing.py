@@ -19,7 +19,7 @@ TYPES = {"string": (str,), "huggingface": (str,), "number": (int, float), "boole
 
 DESCRIBE_VLLM = """
 import json
-from podllm.engine.options.parser import Parser
+from podllm.engine.start.options.parser import Parser
 print("vLLM:", json.dumps({"defaults": vars(Parser().parse_args([]))}, default=str))
 """
 

@@ -12,9 +12,9 @@ from aiohttp import web
 from podllm import ServerError
 from podllm.client import Connection, cancels, rate_limits
 from podllm.client.results import no_usage
-from podllm.client.smoke import run_checks
 from podllm.client.target import Target, find_target
 from podllm.client.transport import Transport
+from podllm.deploy.smoke import run_checks
 from tests.client.scripted_endpoint import echo, running, scripted
 from tests.support.process import Process
 

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 
 from podllm import StartupError
-from podllm.client.smoke import run_checks
 from podllm.client.target import Target
 from podllm.client.transport import Transport
+from podllm.deploy.smoke import run_checks
 from tests.client.scripted_endpoint import failed, running, scripted
 from tests.support.process import Process
 from tests.support.servers import FAKE, serve
@@ -14,7 +14,7 @@ CHECKS = ["native", "streaming", "OpenAI", "OpenAI streaming", "cancel", "bad jo
 
 
 def smoke(endpoint, **variables):
-    with Process("-m", "podllm.client.smoke", endpoint, **variables) as program:
+    with Process("-m", "podllm.deploy.smoke", endpoint, **variables) as program:
         return program.wait(), program.log
 
 

@@ -11,7 +11,7 @@ def test_a_job_that_outlives_its_adapter_never_makes_vllm_read_the_files_again()
         from vllm.lora.layers import LoRAMapping
         from vllm.lora.request import LoRARequest
 
-        from podllm.engine.patches.lora_worker import WorkerAdapters
+        from podllm.engine.lora.patch_worker import WorkerAdapters
 
         worker = MagicMock()
         activate = worker.model_runner.lora_manager.set_active_adapters

@@ -20,7 +20,7 @@ from podllm.client import Answer, Connection, routes
 from podllm.client.generating import generate_answers
 from podllm.client.packing import sampling_of
 from podllm.errors import InvalidRequest, PodllmError, ServerError
-from podllm.jobs.input.casts import FLAG
+from podllm.fields.casts import FLAG
 from podllm.system.tasks import task_group
 
 Save = Callable[[list[Result]], None]

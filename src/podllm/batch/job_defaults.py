@@ -6,7 +6,7 @@ from typing import Any
 
 from podllm.client.sampling_params import not_overridden
 from podllm.client.schema import Schema
-from podllm.jobs.input.casts import OBJECT
+from podllm.fields.casts import OBJECT
 
 _CHAT = "/v1/chat/completions"
 _RESPONSES = "/v1/responses"

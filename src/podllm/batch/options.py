@@ -19,8 +19,8 @@ from podllm.client.sampling_params import not_overridden
 from podllm.client.schema import Schema
 from podllm.config.options import Options
 from podllm.errors import InvalidRequest
-from podllm.jobs.input.casts import FLAG, OBJECT, TEXT, Cast, whole
-from podllm.jobs.input.names import one_edit_away
+from podllm.fields.casts import FLAG, OBJECT, TEXT, Cast, whole
+from podllm.fields.names import one_edit_away
 from podllm.jobs.input.sampling import SAMPLING_NAMES, read_sampling
 from podllm.jobs.wrap_loading import RUNS_IN_WORKER, WrapFile
 from podllm.system.text import read_text

@@ -12,8 +12,8 @@ from podllm.batch.reading.json_scanner import JsonScanner
 from podllm.batch.reading.records import JOB_OPTIONS
 from podllm.batch.reading.text import find_encoding, open_text
 from podllm.config.values import clean, means_unset
-from podllm.jobs.input.casts import FLAG, OBJECT
-from podllm.jobs.input.names import Fields
+from podllm.fields.casts import FLAG, OBJECT
+from podllm.fields.names import Fields
 from podllm.jobs.input.sampling import OTHER_NAMES, SAMPLING_NAMES
 
 _OTHER_NAMES = {

@@ -14,7 +14,7 @@ def check(
 ) -> None:
     """Check the settings and the model without loading weights. Exit 2 on any problem."""
     from podllm.config import read_environment
-    from podllm.engine.preflight.report import make_report
+    from podllm.engine.start.report import make_report
     from podllm.system.logs import configure_logging
 
     environ = read_environment()

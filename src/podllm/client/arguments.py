@@ -9,8 +9,8 @@ from podllm.client.packing import sampling_of
 from podllm.client.sampling_params import not_overridden, read_config
 from podllm.client.schema import Schema
 from podllm.errors import InvalidRequest, StartupError
-from podllm.jobs.input.casts import TEXT, number, show
-from podllm.jobs.input.names import unknown_name
+from podllm.fields.casts import TEXT, number, show
+from podllm.fields.names import unknown_name
 from podllm.jobs.input.request import NativeInput
 from podllm.jobs.input.sampling import SAMPLING_NAMES, Sampling
 

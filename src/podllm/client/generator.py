@@ -14,7 +14,7 @@ from podllm.client.connection import Connection, connect
 from podllm.client.local import LocalEngine
 from podllm.client.results import Sample, Stats
 from podllm.errors import InvalidRequest
-from podllm.jobs.input.casts import TEXT
+from podllm.fields.casts import TEXT
 from podllm.jobs.wrap import Wrap
 from podllm.jobs.wrap_loading import RUNS_IN_WORKER
 

@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
-from podllm.client import smoke
 from podllm.client.target import Target, find_target
 from podllm.client.transport import Transport
 from podllm.config import Findings
-from podllm.deploy import endpoints, worker_logs
+from podllm.deploy import endpoints, smoke, worker_logs
 from podllm.deploy.api import Api, Json, has_account
 from podllm.deploy.describe import dollars
 from podllm.deploy.first_answer import ask_first

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from podllm.config import Findings, Settings
-from podllm.engine.launch.clock import StartupClock
-from podllm.engine.launch.quiet import hide_chatter
-from podllm.engine.launch.start_method import StartMethod
+from podllm.engine.start.clock import StartupClock
+from podllm.engine.start.quiet import hide_chatter
+from podllm.engine.start.start_method import StartMethod
 from podllm.jobs.engine_protocol import Engine
 from podllm.jobs.input.sampling import MAX_STOP_STRINGS
 
@@ -34,8 +34,8 @@ def open_engine(
     os.environ.setdefault("SAGEMAKER_CONTAINER_LOG_LEVEL", "ERROR")
     method = StartMethod(environ)
 
-    from podllm.engine.launch.prepare import prepare
-    from podllm.engine.launch.weights import Weights
+    from podllm.engine.start.prepare import prepare
+    from podllm.engine.start.weights import Weights
 
     with Weights() as weights:
         with _collector_paused():
@@ -43,7 +43,7 @@ def open_engine(
                 settings, environ, findings, clock, weights, before_download=host_checked
             )
             with clock.phase("import"):
-                from podllm.engine.launch.load import load
+                from podllm.engine.start.load import load
         host_checked()
         with load(args, settings, clock, method) as engine:
             weights.close()

@@ -4,9 +4,9 @@ import msgspec
 
 from podllm.config import Settings
 from podllm.errors import InvalidRequest
+from podllm.fields.casts import show
 from podllm.jobs.engine_protocol import Conversation, ModelInfo
 from podllm.jobs.input import limits
-from podllm.jobs.input.casts import show
 from podllm.jobs.input.request import NativeRequest, read_native
 from podllm.jobs.input.shape import ROUTE_NAMES, Shape
 from podllm.jobs.openai import routes

@@ -16,7 +16,7 @@ import uvloop
 from podllm import engine
 from podllm.config import Findings, Settings, read_environment, read_options
 from podllm.endpoint import Address, Endpoint
-from podllm.engine.launch.clock import StartupClock
+from podllm.engine.start.clock import StartupClock
 from podllm.errors import HostError, PodllmError, StartupError
 from podllm.jobs.handler import JobService, failing_handler
 from podllm.jobs.service import Job

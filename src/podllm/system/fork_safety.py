@@ -7,6 +7,13 @@ import threading
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
 
+METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+
+
+def may_fork() -> bool:
+    """By the variable that vLLM reads. On a CPU, building its configuration overwrites that."""
+    return os.environ.get(METHOD) != "spawn"
+
 
 def cuda_is_open() -> bool:
     """Asks the driver, since torch counts neither its own `is_available()` nor other libraries."""

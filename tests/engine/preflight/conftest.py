@@ -8,10 +8,10 @@ import pytest
 from huggingface_hub import constants
 
 from podllm.config import Findings, Settings
-from podllm.engine.launch.clock import StartupClock
-from podllm.engine.launch.prepare import prepare
-from podllm.engine.launch.weights import Weights
-from podllm.engine.preflight.report import make_report
+from podllm.engine.start.clock import StartupClock
+from podllm.engine.start.prepare import prepare
+from podllm.engine.start.report import make_report
+from podllm.engine.start.weights import Weights
 from podllm.system.processes import in_fork
 from tests.support.hub import hub_in_this_process
 
@@ -20,7 +20,7 @@ from tests.support.hub import hub_in_this_process
 def parser():
     """vLLM is imported once. Each case then runs in a fork, which it may change as it likes."""
     with mock.patch.dict(os.environ):
-        from podllm.engine.preflight.checks import Parser
+        from podllm.engine.start.preflight.checks import Parser
 
         return Parser()
 

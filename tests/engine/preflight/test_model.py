@@ -23,7 +23,7 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, 
 
 @pytest.fixture
 def gpus(parser, monkeypatch):
-    from podllm.engine.preflight import hardware
+    from podllm.engine.start.preflight import hardware
 
     return lambda count: monkeypatch.setattr(hardware, "visible_gpus", lambda: count)
 
@@ -79,7 +79,7 @@ def test_a_start_that_cannot_work_ends_without_waiting_for_the_weights(
 def test_the_weights_are_on_their_way_before_the_options_are_read(
     prepared, hub, fast_model, monkeypatch
 ):
-    from podllm.engine.preflight import checks
+    from podllm.engine.start.preflight import checks
 
     hub.publish("org/model", files_of(fast_model))
     arrived, read_options = multiprocessing.Event(), checks.parse_options
@@ -205,7 +205,7 @@ def test_the_gpu_count_follows_the_host_and_the_heads(
     check, gpus, model_with, monkeypatch, count, variables, size, warning
 ):
     gpus(count)
-    monkeypatch.setattr("podllm.engine.preflight.hardware._ENOUGH_SHARED_MEMORY", 0)
+    monkeypatch.setattr("podllm.engine.start.preflight.hardware._ENOUGH_SHARED_MEMORY", 0)
     report = check(MODEL_NAME=model_with(**WIDE), **variables)
     assert (report["automatic"] | report["engine"])["tensor_parallel_size"] == size
     assert [text.split(" will")[0] for text in report["warnings"]] == [warning] * bool(warning)
@@ -213,7 +213,7 @@ def test_the_gpu_count_follows_the_host_and_the_heads(
 
 def test_too_few_gpus_stop_a_start_but_not_a_check(check, prepared, gpus, model_with, monkeypatch):
     gpus(1)
-    monkeypatch.setattr("podllm.engine.preflight.hardware._ENOUGH_SHARED_MEMORY", 2**60)
+    monkeypatch.setattr("podllm.engine.start.preflight.hardware._ENOUGH_SHARED_MEMORY", 2**60)
     variables = {"MODEL_NAME": model_with(**WIDE), "NUM_GPU_SHARD": "2"}
     with pytest.raises(StartupError, match=r"NUM_GPU_SHARD=2 .* need 2 GPUs"):
         prepared(id, **variables)
@@ -272,7 +272,7 @@ def test_the_media_cache_is_a_share_of_the_containers_memory(prepared, monkeypat
     def gigabytes(**variables):
         return prepared(lambda args: args.mm_processor_cache_gb, **variables)
 
-    monkeypatch.setattr("podllm.engine.options.defaults.memory_limit", lambda: 16 << 30)
+    monkeypatch.setattr("podllm.engine.start.options.defaults.memory_limit", lambda: 16 << 30)
     assert [gigabytes(), gigabytes(MM_PROCESSOR_CACHE_GB="9")] == [0.5, 9]
 
 

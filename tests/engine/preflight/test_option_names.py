@@ -3,7 +3,7 @@
 import pytest
 
 from podllm.deploy.variables import vllm_options
-from podllm.engine.options.reserved import why_reserved
+from podllm.engine.start.options.reserved import why_reserved
 
 pytestmark = pytest.mark.engine
 

@@ -6,14 +6,14 @@ import pytest
 from podllm.config import Findings, Settings, read_options, with_options
 from podllm.config.names import variables
 from podllm.config.old_options import REMOVED, TRANSLATED
-from podllm.engine.options.reserved import why_reserved
+from podllm.engine.start.options.reserved import why_reserved
 
 pytestmark = pytest.mark.engine
 
 
 def parse(parser, **environ):
-    from podllm.engine.options.parser import parse_options
-    from podllm.engine.options.strays import report_strays
+    from podllm.engine.start.options.parser import parse_options
+    from podllm.engine.start.options.strays import report_strays
 
     findings = Findings()
     options = read_options(environ, findings)
@@ -44,7 +44,7 @@ def test_every_option_of_vllm_is_settable_or_reserved(parser):
         return False
 
     def parse_quickly(name, text):
-        from podllm.engine.options.parser import parse_options
+        from podllm.engine.start.options.parser import parse_options
 
         options = read_options({name.upper(): text}, findings := Findings())
         return parse_options(parser, options, findings), findings

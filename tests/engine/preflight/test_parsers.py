@@ -48,7 +48,7 @@ DECLARED = {
 @pytest.fixture(autouse=True)
 def cache(monkeypatch, tmp_path):
     """Each test has its own of the parsers, beside vLLM's others."""
-    from podllm.engine.parsers import cache
+    from podllm.engine.start.parsers import cache
 
     monkeypatch.setattr(cache, "_folder", lambda: tmp_path / "cache")
     return cache

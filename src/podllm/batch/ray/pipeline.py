@@ -21,7 +21,7 @@ from podllm.batch.ray import internals
 from podllm.batch.ray.actor import Actor, Block, pack, unpack
 from podllm.batch.reading.data_set import DataSet
 from podllm.errors import InvalidRequest, PodllmError, ServerError
-from podllm.jobs.input.casts import whole
+from podllm.fields.casts import whole
 from podllm.system.tasks import Notifier
 
 # An engine works in processes of its own. Whole cores would leave Ray's own tasks none.

@@ -5,7 +5,7 @@ from typing import Any
 
 from podllm.batch.reading.columns import folded
 from podllm.errors import InvalidRequest
-from podllm.jobs.input.casts import show
+from podllm.fields.casts import show
 
 Turn = dict[str, Any]
 

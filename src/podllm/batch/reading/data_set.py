@@ -14,7 +14,7 @@ from podllm.batch.reading.tables import read_table
 from podllm.batch.reading.template import as_text
 from podllm.batch.reading.text import find_encoding, open_text
 from podllm.errors import InvalidRequest
-from podllm.jobs.input.casts import show
+from podllm.fields.casts import show
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv", ".tab")

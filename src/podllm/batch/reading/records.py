@@ -19,8 +19,8 @@ from podllm.batch.reading.conversations import Turn
 from podllm.batch.reading.template import WRITE_BRACES, Template, as_text
 from podllm.client.generating import TOOL_OPTIONS, with_system
 from podllm.errors import InvalidRequest
-from podllm.jobs.input.casts import show
-from podllm.jobs.input.names import one_edit_away
+from podllm.fields.casts import show
+from podllm.fields.names import one_edit_away
 from podllm.jobs.input.sampling import SAMPLING_NAMES
 from podllm.jobs.openai.routes import OFFERED
 

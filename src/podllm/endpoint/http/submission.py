@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from podllm.endpoint.http.bodies import RawBody
 from podllm.errors import InvalidRequest
-from podllm.jobs.input.casts import number, show
+from podllm.fields.casts import number, show
 
 _WEEK_MS = 7 * 24 * 3600 * 1000
 

@@ -13,8 +13,8 @@ from unittest.mock import patch
 
 from vllm.model_executor.models import registry
 
-from podllm.engine.launch.start_method import may_fork
 from podllm.errors import HostError
+from podllm.system.fork_safety import may_fork
 from podllm.system.patching import require
 from podllm.system.processes import in_fork
 

@@ -8,7 +8,7 @@ from typing import Any
 from vllm import platforms
 
 from podllm.config import Findings, Settings
-from podllm.engine.options.parser import EngineOptions
+from podllm.engine.options import EngineOptions
 from podllm.engine.sparse.sparsity import (
     CONFIG_KEY,
     KEY_BLOCK,
@@ -26,7 +26,7 @@ _GPU_MIN_TOKENS = 50_000
 
 _HOOKS = {
     "worker_extension_cls": "podllm.engine.sparse.worker.SparseWorker",
-    "scheduler_cls": "podllm.engine.patches.prompt_chunks.create_scheduler",
+    "scheduler_cls": "podllm.engine.sparse.patch_scheduler.create_scheduler",
 }
 
 

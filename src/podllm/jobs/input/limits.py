@@ -7,8 +7,8 @@ from typing import Any
 
 from podllm.config import Settings
 from podllm.errors import InvalidRequest
+from podllm.fields.casts import INT64_MAX, show
 from podllm.jobs.engine_protocol import ModelInfo
-from podllm.jobs.input.casts import INT64_MAX, show
 from podllm.system import strict_json
 
 MAX_DEPTH = 100

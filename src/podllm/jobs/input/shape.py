@@ -8,7 +8,7 @@ import msgspec
 
 from podllm.config import Settings
 from podllm.errors import PodllmError
-from podllm.jobs.input.casts import to_flag
+from podllm.fields.casts import to_flag
 from podllm.jobs.openai import routes, sse
 from podllm.jobs.service import Delivery
 

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from podllm.errors import InvalidRequest
-from podllm.jobs.input.casts import FLAG, OBJECT, TEXT, Cast, expect, list_of, show, to_object
-from podllm.jobs.input.names import unknown_name
+from podllm.fields.casts import FLAG, OBJECT, TEXT, Cast, expect, list_of, show, to_object
+from podllm.fields.names import unknown_name
 
 GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 OLD_SPELLINGS = (*GUIDED, "guided_decoding")

@@ -8,9 +8,9 @@ from typing import Any
 
 from podllm.config import Settings
 from podllm.errors import InvalidRequest, PodllmError, ServerError, read_error
+from podllm.fields.casts import show
 from podllm.jobs.engine_protocol import Engine, JobScope, Response, current_job
 from podllm.jobs.input import limits
-from podllm.jobs.input.casts import show
 from podllm.jobs.input.request import Batching
 from podllm.jobs.openai import routes, sse
 from podllm.jobs.openai.functions import function_call_events, to_function_call

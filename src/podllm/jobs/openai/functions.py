@@ -5,7 +5,7 @@ from contextlib import aclosing, contextmanager
 from typing import Any
 
 from podllm.errors import InvalidRequest
-from podllm.jobs.input.casts import show
+from podllm.fields.casts import show
 from podllm.jobs.openai import sse
 
 Body = dict[str, Any]

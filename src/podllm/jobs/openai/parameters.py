@@ -3,9 +3,9 @@
 from typing import Any
 
 from podllm.errors import InvalidRequest
+from podllm.fields.casts import FLAG, whole
+from podllm.fields.names import Fields
 from podllm.jobs.engine_protocol import ModelInfo
-from podllm.jobs.input.casts import FLAG, whole
-from podllm.jobs.input.names import Fields
 from podllm.jobs.input.sampling import CASTS, OTHER_NAMES, SAMPLING_NAMES, read_sampling
 from podllm.jobs.input.structured import OLD_SPELLINGS, read_constraint
 from podllm.jobs.openai import routes

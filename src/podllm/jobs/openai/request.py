@@ -8,10 +8,10 @@ from typing import Any
 
 from podllm.config import Settings
 from podllm.errors import InvalidRequest
+from podllm.fields.casts import show
+from podllm.fields.names import Fields, unknown_name
 from podllm.jobs.engine_protocol import Conversation, ModelInfo
 from podllm.jobs.input import limits
-from podllm.jobs.input.casts import show
-from podllm.jobs.input.names import Fields, unknown_name
 from podllm.jobs.input.request import (
     Batching,
     NativeInput,

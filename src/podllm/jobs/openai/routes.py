@@ -5,8 +5,8 @@ from urllib.parse import unquote
 
 from podllm.config import Settings
 from podllm.errors import InvalidRequest
+from podllm.fields.casts import show
 from podllm.jobs.engine_protocol import ModelInfo
-from podllm.jobs.input.casts import show
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from podllm.errors import InvalidRequest
-from podllm.jobs.input.casts import to_flag
+from podllm.fields.casts import to_flag
 from podllm.jobs.openai import routes
 from podllm.jobs.views.text import TextView, objects
 

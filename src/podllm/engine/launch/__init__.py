@@ -1,1 +1,0 @@
-"""Starting vLLM: the model's files, fork or spawn, caches, and why a start failed."""

@@ -1,0 +1,38 @@
+"""How the front end reaches `lora_worker.py` in each of the engine's workers."""
+
+from collections.abc import Collection
+from typing import Any
+
+from vllm.entrypoints.serve.engine.serving import BaseServing
+from vllm.v1.worker.worker_base import WorkerBase
+
+from podllm.system.patching import require
+
+require("apply an adapter only to jobs that name it", lambda: BaseServing._get_message_types)
+_vllm_message_types = BaseServing._get_message_types
+_METHOD = "podllm_adapters"
+
+
+def offer_adapter_calls() -> None:
+    """Call it in each of the engine's processes. WORKER_EXTENSION_CLS stays free for others."""
+    setattr(WorkerBase, _METHOD, _answer)
+
+
+def _answer(worker: Any, method: str, *args: Any) -> Any:
+    from podllm.engine.lora.patch_worker import adapters_of  # The import may open CUDA.
+
+    return getattr(adapters_of(worker), method)(*args)
+
+
+async def call_workers(llm: Any, method: str, *args: Any) -> list[Any]:
+    """Each worker's answer. The call runs between two steps of the engine."""
+    return list(await llm.collective_rpc(_METHOD, args=(method, *args)))
+
+
+def apply_only_by_name(adapters: Collection[str]) -> None:
+    """vLLM would apply an adapter called `text` to every chat that has a part of that type."""
+
+    def message_types(serving: Any, request: Any) -> set[str]:
+        return {kind for kind in _vllm_message_types(serving, request) if kind not in adapters}
+
+    BaseServing._get_message_types = message_types

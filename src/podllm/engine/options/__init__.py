@@ -1,1 +1,0 @@
-"""vLLM's options, derived from its own parser. These modules import vLLM, but for `variables`."""

@@ -1,0 +1,164 @@
+"""Starts vLLM, and ends its processes afterwards."""
+
+import logging
+import multiprocessing
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from types import ModuleType
+
+import psutil
+import vllm
+from vllm import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+
+from podllm.config import Settings
+from podllm.engine.lora.patch_calls import offer_adapter_calls
+from podllm.engine.patches import children, fork
+from podllm.engine.patches.imports import import_compiler
+from podllm.engine.patches.model_info import inspecting_models_quickly
+from podllm.engine.patches.startup import tie_startup_plan_to_options
+from podllm.engine.patches.steps import step_listener
+from podllm.engine.runtime.app import AppBuilder
+from podllm.engine.runtime.health import Health
+from podllm.engine.runtime.shared_llm import SharedLLM
+from podllm.engine.runtime.vllm_engine import VllmEngine
+from podllm.engine.start import caches, cpu_fork
+from podllm.engine.start.clock import StartupClock
+from podllm.engine.start.failures import start_failure
+from podllm.engine.start.options.parser import cli_args
+from podllm.engine.start.options.startup_profile import chooses_graph_sizes, thin_out_graphs
+from podllm.engine.start.start_method import StartMethod
+from podllm.engine.start.versions import untested_warning
+from podllm.engine.structured.patch_manager import constraint_pool, use_remote_grammars
+from podllm.jobs.room import Step
+from podllm.system.log_relay import relaying_children
+from podllm.system.processes import kill_all
+
+logger = logging.getLogger(__name__)
+
+_SHUTDOWN_SECONDS = 10
+
+
+class _LoadedEngine(VllmEngine):
+    async def start(self) -> None:
+        """Finish the start on the event loop, and from then on keep the compile caches saved."""
+        try:
+            await super().start()
+        except Exception as error:
+            raise start_failure(f"{type(error).__name__}: {error}") from error
+        self._lifetime.callback(caches.save_in_background(self._settings))
+
+
+@contextmanager
+def load(
+    args: Namespace, settings: Settings, clock: StartupClock, method: StartMethod
+) -> Iterator[VllmEngine]:
+    """Call it on the main thread with no event loop running, since the engine forks from here."""
+    if warning := untested_warning(vllm.__version__):
+        logger.warning(warning)
+    health = Health(settings.engine_stall_timeout)
+    builder = AppBuilder(args)
+    llm, lifetime = None, ExitStack()
+    try:
+        with clock.phase("engine"):
+            llm = _start(args, settings, health, builder, method, lifetime)
+        yield _LoadedEngine(llm, args, settings, health, builder)
+    finally:
+        lifetime.close()
+        processes = _engine_processes()
+        if llm is not None and health.cause is None:
+            llm.shutdown(timeout=_SHUTDOWN_SECONDS)
+        kill_all(processes, _SHUTDOWN_SECONDS)
+
+
+def _start(
+    args: Namespace,
+    settings: Settings,
+    health: Health,
+    builder: AppBuilder,
+    method: StartMethod,
+    lifetime: ExitStack,
+) -> SharedLLM:
+    if args.numa_bind:
+        method.spawn("NUMA_BIND applies only to a new process")
+    if not args.enforce_eager:
+        import_compiler()
+
+    def on_step(step: Step) -> None:
+        health.on_step()
+        llm.room.on_step(step)
+
+    with tempfile.TemporaryDirectory(prefix="podllm-") as folder:
+        report = Path(folder, "failure")
+        try:
+            own_graphs = chooses_graph_sizes(args)
+            engine_args = AsyncEngineArgs.from_cli_args(args)
+            cli_args.propagate_flash_late_interaction(args, engine_args)
+            with inspecting_models_quickly():  # A draft model is inspected only now.
+                config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+            if not own_graphs:
+                thin_out_graphs(config, settings)
+            if method.forks and current_platform.is_cpu():
+                cpu_fork.enable(config, executor_chosen=bool(args.distributed_executor_backend))
+            constraints = lifetime.enter_context(constraint_pool(config))
+            with (
+                relaying_children(),
+                children.supervised(report, _set_up_core, _set_up_worker),
+                _main_module_hidden(),
+                fork.before_the_engine_starts(method.settle),
+                builder.while_engine_loads(config),
+            ):
+                llm: SharedLLM = SharedLLM.from_vllm_config(
+                    config,
+                    usage_context=UsageContext.OPENAI_API_SERVER,
+                    stat_loggers=[step_listener(on_step)],
+                    enable_log_requests=engine_args.enable_log_requests,
+                    aggregate_engine_logging=engine_args.aggregate_engine_logging,
+                    disable_log_stats=engine_args.disable_log_stats,
+                )
+            llm.constraints = constraints
+            return llm
+        except Exception as error:
+            logger.debug("The engine failed to start.", exc_info=True)
+            cause = report.read_text() if report.exists() else f"{type(error).__name__}: {error}"
+            silent = "See root cause above" in cause or "See stack trace" in cause
+            raise start_failure(None if silent else cause) from None
+
+
+def _set_up_core() -> None:
+    offer_adapter_calls()  # With one rank, the model runs in the core.
+    tie_startup_plan_to_options()
+    cpu_fork.set_up_core()
+    use_remote_grammars()
+
+
+def _set_up_worker() -> None:
+    offer_adapter_calls()
+    tie_startup_plan_to_options()
+    cpu_fork.set_up_worker()
+
+
+@contextmanager
+def _main_module_hidden() -> Iterator[None]:
+    """A spawned engine would import the user's handler.py, and so start a worker of its own."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def _engine_processes() -> list[psutil.Process]:
+    found = []
+    for child in multiprocessing.active_children():
+        if child.name.startswith("EngineCore"):
+            with suppress(psutil.NoSuchProcess):
+                core = psutil.Process(child.pid)
+                found += [core, *core.children(recursive=True)]
+    return found

@@ -1,0 +1,1 @@
+"""vLLM's options, derived from its own parser."""

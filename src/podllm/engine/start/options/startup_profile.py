@@ -1,0 +1,83 @@
+"""`STARTUP_PROFILE`: how much of a GPU's speed is given up for a shorter start."""
+
+import hashlib
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from vllm import platforms
+
+from podllm.config import Settings
+from podllm.engine.options import EngineOptions
+from podllm.engine.patches.startup import PLAN_KEY
+from podllm.models.files import is_mistral_format
+from podllm.models.locate import ResolvedModel
+
+# A batch is padded to the next size that has a graph: by up to 100% with one bit, 25% with three.
+_SIGNIFICANT_BITS = {"fast": 1, "balanced": 3}
+_LOADING_OPTIONS = ("load_format", "safetensors_load_strategy", "model_loader_extra_config")
+
+
+def apply_profile(
+    engine: EngineOptions, config: Any, model: ResolvedModel, settings: Settings
+) -> None:
+    """Set what must be set before vLLM makes its configuration. `config` is the `ModelConfig`."""
+    args, profile = engine.args, settings.startup_profile
+    given = sorted((name, setting.text) for name, setting in engine.given.items())
+    os.environ[PLAN_KEY] = hashlib.sha256(repr(given).encode()).hexdigest()[:8]
+    if profile == "throughput" or not platforms.current_platform.is_cuda():
+        return
+    # A plan leaves the KV cache a little smaller, so a context that only just fits might not.
+    may_shrink = profile == "fast" or args.max_model_len < 0
+    # Ray's workers are not our children, so their plans would not be tied to the options.
+    if may_shrink and "ray" not in (args.distributed_executor_backend, args.data_parallel_backend):
+        os.environ.setdefault("VLLM_ENABLE_STARTUP_PLAN", "1")
+    if profile == "fast" and _can_stream(engine, config, model):
+        engine.override("load_format", "runai_streamer")
+        args.safetensors_load_strategy = None
+        engine.automatic.discard("safetensors_load_strategy")
+
+
+def _can_stream(engine: EngineOptions, config: Any, model: ResolvedModel) -> bool:
+    """The streamer reads every .safetensors file of one folder, and nothing else."""
+    present = {file.name for file in Path(model.path).glob("*.safetensors")}
+    return bool(
+        find_spec("runai_model_streamer")
+        and not engine.given.keys() & _LOADING_OPTIONS
+        and not (engine.args.speculative_config or engine.args.spec_model)
+        and not config.is_multimodal_model
+        and config.quantization not in ("bitsandbytes", "torchao")
+        and model.weights
+        and all(name.endswith(".safetensors") and "/" not in name for name in model.weights)
+        and not is_mistral_format(model.weights)
+        and present <= model.weights.keys()
+    )
+
+
+def chooses_graph_sizes(args: Namespace) -> bool:
+    """Whether the operator's options do. Ask before vLLM fills in its own."""
+    compilation = args.compilation_config
+    return bool(
+        args.cudagraph_capture_sizes
+        or compilation.cudagraph_capture_sizes
+        or compilation.compile_sizes
+        or args.performance_mode == "interactivity"
+    )
+
+
+def thin_out_graphs(config: Any, settings: Settings) -> None:
+    """Capture fewer of the CUDA graphs that vLLM has planned, up to the same batch size."""
+    compilation, bits = config.compilation_config, _SIGNIFICANT_BITS.get(settings.startup_profile)
+    # With a draft model, the sizes are multiples of its length.
+    if bits and compilation.cudagraph_capture_sizes and not config.speculative_config:
+        compilation.cudagraph_capture_sizes = _fewer(
+            compilation.cudagraph_capture_sizes, bits, config.scheduler_config.max_num_seqs
+        )
+
+
+def _fewer(sizes: Sequence[int], bits: int, full_batch: int) -> list[int]:
+    largest = (max(sizes), max((size for size in sizes if size <= full_batch), default=0))
+    return [size for size in sizes if len(f"{size:b}".rstrip("0")) <= bits or size in largest]

@@ -1,0 +1,54 @@
+"""Formats of weights that the installed vLLM cannot read."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
+
+from podllm.config import Findings
+from podllm.config.names import hint
+from podllm.engine.options import EngineOptions
+from podllm.engine.patches.startup import load_formats
+from podllm.models.locate import ResolvedModel
+
+_PLUGINS = {"gguf": "vllm-gguf-plugin", "bitsandbytes": "vllm-bnb-plugin"}
+
+
+def check_formats(
+    engine: EngineOptions, found: Sequence[ResolvedModel], findings: Findings
+) -> None:
+    args = engine.args
+    uses = [(str(resolved.ref), _stored_format(resolved)) for resolved in found]
+    uses += [(engine.source(name), getattr(args, name)) for name in ("quantization", "load_format")]
+    for user, method in uses:
+        if method in _PLUGINS and method not in QUANTIZATION_METHODS:
+            findings.error(
+                f"{user} needs vLLM's {method} plugin, which is not installed. Add "
+                f"{_PLUGINS[method]} to the image, or use an AWQ, GPTQ or FP8 copy of the model."
+            )
+        elif method == "mlx":
+            findings.error(
+                f"{user} has MLX weights, which are for Apple's chips and which vLLM cannot load. "
+                "Use the original model, or an AWQ, GPTQ or FP8 copy of it."
+            )
+    if args.quantization not in (None, *_PLUGINS, *QUANTIZATION_METHODS):
+        findings.error(
+            f"{engine.source('quantization')} is {args.quantization!r}, which vLLM does not have."
+            f"{hint(args.quantization, QUANTIZATION_METHODS)} Unset, it is read from the model."
+        )
+    if args.load_format not in ("auto", *_PLUGINS) and args.load_format not in load_formats():
+        findings.error(engine.given["load_format"].refusal(f"one of {', '.join(load_formats())}"))
+
+
+def _stored_format(resolved: ResolvedModel) -> str | None:
+    if resolved.is_gguf:
+        return "gguf"
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        config = json.loads(Path(resolved.path, "config.json").read_bytes())
+        if method := (config.get("quantization_config") or {}).get("quant_method"):
+            return str(method)
+        if "bits" in config["quantization"]:
+            return "mlx"
+    return None

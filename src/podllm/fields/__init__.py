@@ -1,0 +1,1 @@
+"""Reading named values that a user wrote: casts, and hints for misspelt names."""

@@ -1,0 +1,33 @@
+import pytest
+
+from podllm import StartupError
+from podllm.engine.start.versions import TESTED_VLLM, untested_warning
+from podllm.errors import HostError
+
+
+@pytest.mark.parametrize(
+    ("cause", "kind", "advice"),
+    [
+        ("OutOfMemoryError: CUDA out of memory.", StartupError, "NUM_GPU_SHARD"),
+        ("ValueError: No available memory for the cache blocks.", StartupError, "MAX_MODEL_LEN"),
+        ("ValueError: ... (4.0 GiB KV cache is needed, which", StartupError, "MAX_MODEL_LEN"),
+        ("RuntimeError: The NVIDIA driver on your system is too old", HostError, "CUDA versions"),
+        ("CUDA driver version is insufficient for CUDA runtime", HostError, "CUDA versions"),
+        ("ValueError: Free memory on device cuda:0 (2/24 GiB)", HostError, "GPU_MEMORY_UTIL"),
+        ("RuntimeError: No CUDA GPUs are available", HostError, "No CUDA GPUs"),
+        ("KeyError: 'lm_head.weight'", StartupError, "lm_head.weight"),
+        (None, HostError, "killed"),
+    ],
+)
+def test_a_failed_start_keeps_its_cause_and_says_what_to_change(cause, kind, advice):
+    from podllm.engine.start.failures import start_failure
+
+    error = start_failure(cause)
+    assert type(error) is kind
+    assert (cause or "") in error.message
+    assert advice in error.message
+
+
+def test_only_an_untested_vllm_gets_a_warning():
+    assert untested_warning(f"{TESTED_VLLM[0]}+cpu") is None
+    assert "9.9.9" in untested_warning("9.9.9")
