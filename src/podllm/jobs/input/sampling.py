@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from podllm.errors import InvalidRequest
+from podllm.fields import casts
 from podllm.fields.casts import FLAG, OBJECT, TEXT, TOKEN_IDS, Cast, list_of, number, whole
 from podllm.fields.names import Fields, unknown_name
-from podllm.jobs.input import casts
 from podllm.jobs.input.structured import SPELLINGS, read_constraint
 
 MAX_STOP_STRINGS = 64
