@@ -188,6 +188,19 @@ def test_texts_and_schemas_come_from_files_whose_content_decides_a_resume(tmp_pa
     assert deciding_options(given, None) == recorded
 
 
+@pytest.mark.parametrize("flag", ["--system @", "--template @", "--schema "])
+def test_a_file_of_an_option_must_be_unicode_whatever_the_input_is(tmp_path, flag):
+    (tmp_path / "text").write_bytes("{a}\nПривет".encode("cp1251"))  # noqa: RUF001
+    with pytest.raises(InvalidRequest, match=r"text, line 2: .*Save the file as UTF-8\.$"):
+        options(f"{flag}{tmp_path}/text --encoding cp1251")
+
+
+def test_a_json_data_set_is_read_in_the_named_encoding(tmp_path):
+    (path := tmp_path / "rows.json").write_bytes('{"prompt": "é"}'.encode("cp1252"))
+    flags = ["--output", "out.json", "--encoding", "cp1252"]
+    assert read_options([str(path), *flags], {}, {}).input == path
+
+
 def test_sampling_variables_do_not_stand_in_the_way_of_embedding():
     given = options("--embed --truncate-prompt-tokens -1 --dimensions 8", MAX_TOKENS="5")
     assert given.defaults.embedding == {"truncate_prompt_tokens": -1, "dimensions": 8}

@@ -61,6 +61,14 @@ def test_another_batchs_progress_is_kept_unless_overwritten(tmp_path, changed, m
     assert (len(saved), 5 in saved) == (1, True)
 
 
+def test_progress_on_a_file_whose_encoding_was_detected_resumes_once_that_is_named(tmp_path):
+    path = tmp_path / "out.progress"
+    save(path, [0, 1])
+    assert len(save(path, [], encoding="cp1252").saved) == 2
+    with pytest.raises(InvalidRequest, match="encoding was unset"):
+        save(path, [], encoding="cp1250")
+
+
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     path = tmp_path / "out.progress"
     path.write_text('{"format": "podllm-batch-progress", "version": 2}\nanything\n')

@@ -29,7 +29,7 @@ def dotenv(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_reads_the_same_however_it_was_saved(dotenv, encoding, newline):
     dotenv.write_bytes(SAVED.replace("\n", newline).encode(encoding))
     assert read_environment() == {
@@ -42,6 +42,13 @@ def test_a_file_reads_the_same_however_it_was_saved(dotenv, encoding, newline):
         "CUSTOM_CHAT_TEMPLATE": "one\ntwo",
         "DOWNLOAD_DIR": "/data/models",
     }
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "cp1252"])
+def test_a_file_in_an_encoding_that_it_does_not_name_is_refused(dotenv, encoding):
+    dotenv.write_bytes(SAVED.encode(encoding))
+    with pytest.raises(StartupError, match=r"\.env, line 1: .*Save the file as UTF-8\.$"):
+        read_environment()
 
 
 def test_the_real_environment_wins(dotenv):

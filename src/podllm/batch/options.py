@@ -111,7 +111,8 @@ def read_options(
     in_file = None
     if len(paths) == 1:
         is_data = "output" in given or "dry_run" in given
-        in_file = sources.from_file(Path(paths[0]), output_given=is_data)
+        encoding = _OWN["encoding"].read("encoding", given.get("encoding", [None])[0] or "utf-8")
+        in_file = sources.from_file(Path(paths[0]), encoding, output_given=is_data)
     flagged = [str(given["input"][0])] if "input" in given else []
     inputs = list(dict.fromkeys([*paths, *flagged]))
     if in_file is not None:
@@ -220,7 +221,7 @@ def _read_schema(value: Any) -> Schema:
         path = value.removeprefix("@")
         try:
             value = json.loads(_read_file("schema", path))
-        except ValueError as error:
+        except json.JSONDecodeError as error:
             raise InvalidRequest(f"The schema in {path} is not valid JSON: {error}.") from None
     return Schema.read(value)
 

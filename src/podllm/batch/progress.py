@@ -22,6 +22,8 @@ _FORMAT = "podllm-batch-progress"
 _VERSION = 1
 _SYNC_SECONDS = 5
 _START_AGAIN = "Pass --overwrite to start again."
+_ONCE_DETECTED = ("cp1252", "utf-16-le", "utf-16-be")
+"""Encodings that an earlier release read without `--encoding`, and so did not record."""
 
 
 def progress_path(output: Path) -> Path:
@@ -206,6 +208,8 @@ def _obstacle(first_line: bytes, wanted: dict[str, Any]) -> str | None:
     if found.get("version") != _VERSION:
         return f"has format version {found.get('version')}, which needs a newer podllm."
     then, now = found["options"], wanted["options"]
+    if now.get("encoding") in _ONCE_DETECTED:
+        then.setdefault("encoding", now["encoding"])
     changes = [
         f"{name} was {_shown(then, name)} and is now {_shown(now, name)}"
         for name in sorted(then.keys() | now.keys())

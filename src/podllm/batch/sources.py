@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from podllm.batch.reading.columns import folded
-from podllm.batch.reading.json_files import find_lmflow_type
-from podllm.batch.reading.json_scanner import JsonScanner
+from podllm.batch.reading.json_files import find_lmflow_type, scan
 from podllm.batch.reading.records import JOB_OPTIONS
-from podllm.batch.reading.text import find_encoding, open_text
 from podllm.config.values import clean, means_unset
 from podllm.fields.casts import FLAG, OBJECT
 from podllm.fields.names import Fields
@@ -96,18 +94,16 @@ def from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
     return {name: _from_text(name, text) for name, text in given.items() if not means_unset(text)}
 
 
-def from_file(path: Path, *, output_given: bool) -> dict[str, Any] | None:
+def from_file(path: Path, encoding: str, *, output_given: bool) -> dict[str, Any] | None:
     """The options in a JSON file, or None where the file is a data set."""
     if path.suffix.lower() != ".json" or not path.is_file():
         return None
-    encoding = find_encoding(path)
-    with open_text(path, encoding) as file:
-        scanner = JsonScanner(file, path)
-        if scanner.peek() != "{" or find_lmflow_type(path, encoding):
-            return None
-        pairs = [(key, scanner.value()) for key in scanner.keys()]  # noqa: SIM118
-        if scanner.peek():
-            return None
+    scanner = scan(path, encoding)
+    if scanner.peek() != "{" or find_lmflow_type(path, encoding):
+        return None
+    pairs = [(key, scanner.value()) for key in scanner.keys()]  # noqa: SIM118
+    if scanner.peek():
+        return None
     names = {folded(key) for key, _ in pairs}
     names_input = names & {"input", "dataset_path"} and "instruction" not in names
     return _by_own_names(pairs) if names_input or not output_given else None

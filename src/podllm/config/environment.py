@@ -12,7 +12,7 @@ from dotenv.parser import parse_stream
 
 from podllm.config.values import clean, means_unset
 from podllm.errors import StartupError
-from podllm.system.text import read_text
+from podllm.system.text import UnreadableFile, read_text
 
 _NAME = re.compile(r"[A-Za-z_][\w.-]*")
 # Docker's --env-file takes NAME="{"a": 1}" as it stands, where a shell would want escapes.
@@ -27,6 +27,8 @@ def read_environment() -> dict[str, str]:
         return dict(os.environ)
     try:
         text = read_text(path)
+    except UnreadableFile as error:
+        raise StartupError(error.message) from None
     except OSError as error:
         raise StartupError(f"{path.resolve()} cannot be read: {error.strerror}.") from None
     saved = resolve_variables(_assignments(text), override=False)

@@ -1,25 +1,64 @@
-"""Bytes to text."""
+"""Reads text files strictly: by a byte-order mark, and otherwise as UTF-8 or a named encoding.
 
+A code page cannot be told from its bytes, so nothing is guessed and no character is replaced.
+"""
+
+import codecs
+import io
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+import webencodings
 
-# Likeliest first. With every encoding allowed, short Western files are misread.
-_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
-_WITH_NUL_BYTES = [*_ENCODINGS, "utf_16_le", "utf_16_be"]
-_MOST_CHAOS = 0.55  # The default refuses short Spanish and Portuguese lines.
+from podllm.errors import InvalidRequest
+
+BLOCK_BYTES = 1 << 18
 
 
-def detect_encoding(data: bytes) -> str:
-    """The codec that reads `data`. Where none fits it is UTF-8, whose errors show the place."""
-    allowed = _WITH_NUL_BYTES if b"\0" in data else _ENCODINGS
-    matches = from_bytes(
-        data, cp_isolation=allowed, threshold=_MOST_CHAOS, preemptive_behaviour=False
-    )
-    encoding = min((match.encoding for match in matches), key=allowed.index, default="utf_8")
-    return "utf_8_sig" if encoding == "utf_8" else encoding
+class UnreadableFile(InvalidRequest, ValueError):
+    """A fault in a file's content."""
+
+
+def unreadable(path: Path, line: int, cause: str) -> UnreadableFile:
+    return UnreadableFile(f"{path}, line {line}: {cause}")
+
+
+def read_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Decode a file of any size, piece by piece. `encoding` is given where `--encoding` applies."""
+    name = encoding or "utf-8"
+    fallback = webencodings.Encoding(name, codecs.lookup(name))
+    line = 1
+    with path.open("rb") as file:
+        try:
+            blocks = iter(partial(file.read, BLOCK_BYTES), b"")
+            for text in webencodings.iter_decode(blocks, fallback, "strict")[0]:
+                if line == 1 and "\0" in text[:100]:  # UTF-16 can be valid UTF-8 too.
+                    raise UnicodeError
+                line += _line_ends(text)
+                yield text
+        except UnicodeError as error:
+            if isinstance(error, UnicodeDecodeError):
+                line += _line_ends(error.object[: error.start].decode(error.encoding, "replace"))
+            cause = f"the text is damaged, or is not {name.removesuffix('-sig').upper()}."
+            option = ", or name its encoding, such as --encoding cp1252" if encoding else ""
+            raise unreadable(path, line, f"{cause} Save the file as UTF-8{option}.") from None
+
+
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """Decode a file line by line. Each line keeps its end, which may be part of a quoted cell."""
+    last: list[str] = []
+    for text in read_blocks(path, encoding):
+        lines = io.StringIO("".join([*last, text]), newline="").readlines()
+        yield from lines[:-1]
+        last = lines[-1:]
+    yield from last
 
 
 def read_text(path: Path) -> str:
-    """A small file, with its line ends made `\\n`."""
-    return path.read_text(detect_encoding(path.read_bytes()), errors="replace")
+    """Decode a small file, with its line ends made `\\n`."""
+    return io.StringIO("".join(read_blocks(path)), newline=None).read()
+
+
+def _line_ends(text: str) -> int:
+    return text.count("\n") or text.count("\r")

@@ -1,4 +1,3 @@
-import io
 import json
 from pathlib import Path
 
@@ -99,11 +98,6 @@ def test_broken_json_is_refused_with_its_line(read, text, message):
         read(text)
 
 
-class Trickle(io.StringIO):
-    def read(self, size):
-        return super().read(3)
-
-
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
@@ -114,4 +108,5 @@ VALUES = st.recursive(
 @given(st.lists(VALUES, max_size=4))
 def test_the_scanner_reads_the_same_wherever_its_buffer_ends(values):
     text = "[\n" + ",\n".join(map(json.dumps, values)) + "]"
-    assert list(JsonScanner(Trickle(text), Path("x")).items()) == list(enumerate(values, 2))
+    trickle = (text[at : at + 3] for at in range(0, len(text), 3))
+    assert list(JsonScanner(trickle, Path("x")).items()) == list(enumerate(values, 2))

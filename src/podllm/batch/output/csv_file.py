@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from podllm.batch.output.table import Layout, Line, Lines
 from podllm.batch.reading.template import as_text
-from podllm.batch.reading.text import find_encoding, open_text
+from podllm.system.text import read_lines
 
 _FORMULA_SIGNS = "=+@＝＋－＠-"  # noqa: RUF001
 # Where the list separator is a semicolon, Excel starts a cell there, inside our quotes too.
@@ -29,9 +29,8 @@ def write(file: BinaryIO, lines: Lines, layout: Layout) -> None:
 
 def read(path: Path) -> Iterator[Line]:
     """Each cell comes back as a value that is written the same again."""
-    with open_text(path, find_encoding(path, "utf-8-sig")) as file:
-        for line in csv.DictReader(file):
-            yield {name: _Written(cell or "") for name, cell in line.items() if name is not None}
+    for line in csv.DictReader(read_lines(path)):
+        yield {name: _Written(cell or "") for name, cell in line.items() if name is not None}
 
 
 class _Written(str):

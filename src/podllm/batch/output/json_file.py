@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from podllm.batch.output.table import Layout, Line, Lines
-from podllm.batch.reading.json_scanner import JsonScanner
-from podllm.batch.reading.text import find_encoding, open_text, unreadable
+from podllm.batch.reading.json_files import scan
 from podllm.system import strict_json
+from podllm.system.text import unreadable
 
 
 def write_lines(file: BinaryIO, results: Lines, _: Layout) -> None:
@@ -22,12 +22,11 @@ def write_array(file: BinaryIO, results: Lines, _: Layout) -> None:
 
 
 def read(path: Path) -> Iterator[Line]:
-    with open_text(path, find_encoding(path, "utf-8-sig")) as file:
-        scanner = JsonScanner(file, path)
-        for line, result in scanner.items() if scanner.peek() == "[" else scanner.values():
-            if not isinstance(result, dict):
-                raise unreadable(path, line, "this is not a result of podllm's.")
-            yield result
+    scanner = scan(path)
+    for line, result in scanner.items() if scanner.peek() == "[" else scanner.values():
+        if not isinstance(result, dict):
+            raise unreadable(path, line, "this is not a result of podllm's.")
+        yield result
 
 
 def _one_line(result: Line) -> bytes:

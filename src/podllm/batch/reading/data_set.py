@@ -12,15 +12,16 @@ from podllm.batch.reading.parquet import read_parquet
 from podllm.batch.reading.records import Row, RowReader
 from podllm.batch.reading.tables import read_table
 from podllm.batch.reading.template import as_text
-from podllm.batch.reading.text import find_encoding, open_text
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import show
+from podllm.system.text import read_lines
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv", ".tab")
 _PLAIN = (".txt", ".text")
 _EXTENSIONS = (*_JSON, *_TABLES, ".parquet", *_PLAIN)
 _ROWS_BETWEEN_CHECKS = 64
+_ARCHIVE_MARKS = (b"\x1f\x8b", b"PK\x03\x04", b"PAR1", b"(\xb5/\xfd", b"\xd0\xcf\x11", b"%PDF-")
 
 
 class DataFile:
@@ -31,7 +32,11 @@ class DataFile:
         if self._extension not in (*_EXTENSIONS, ""):
             raise InvalidRequest(f"{path}: the extension must be one of {', '.join(_EXTENSIONS)}.")
         self._stamp = self._current_stamp()
-        self.encoding = "" if self._extension == ".parquet" else find_encoding(path, encoding)
+        self._encoding = encoding or "utf-8"
+        with path.open("rb") as file:
+            if self._extension != ".parquet" and file.read(8).startswith(_ARCHIVE_MARKS):
+                advice = "Unpack it, or save it as CSV."
+                raise InvalidRequest(f"{path} is an archive or a document, not text. {advice}")
 
     def digest(self) -> bytes:
         with self._location.open("rb") as file:
@@ -53,16 +58,15 @@ class DataFile:
 
     def _read(self, reader: RowReader) -> Iterator[tuple[int, Row]]:
         if self._extension in _JSON:
-            yield from read_json(self._location, self.encoding, reader)
+            yield from read_json(self._location, self._encoding, reader)
         elif self._extension in _TABLES:
-            yield from read_table(self._location, self.encoding, reader)
+            yield from read_table(self._location, self._encoding, reader)
         elif self._extension == ".parquet":
             yield from read_parquet(self._location, reader)
         else:
-            with open_text(self._location, self.encoding) as file:
-                for number, line in enumerate(file, 1):
-                    if line.strip():
-                        yield number, reader.from_json(line.rstrip("\r\n"))
+            for number, line in enumerate(read_lines(self._location, self._encoding), 1):
+                if line.strip():
+                    yield number, reader.from_json(line.rstrip("\r\n"))
 
     def _current_stamp(self) -> tuple[int, int]:
         status = self._location.stat()
@@ -100,7 +104,6 @@ class DataSet:
         self._limit = limit
         self.only: Container[int] | None = None
         """The indexes of the rows to give, where not all are wanted."""
-        self._encoding = encoding
         self._ignored: list[Path] = []
         if path.is_dir():
             entries = [entry for entry in sorted(path.iterdir()) if entry.resolve() not in skip]
@@ -123,10 +126,6 @@ class DataSet:
         digests = b"".join(file.digest() for file in self._files)
         survey = Survey(hashlib.sha256(digests).hexdigest())
         survey.notes += [f"{path} is not a data file, and is left out." for path in self._ignored]
-        for file in self._files:
-            if file.encoding == "cp1252" and not self._encoding:
-                note = "is not UTF-8, and is read as Windows-1252. Name another with --encoding."
-                survey.notes.append(f"{file.path} {note}")
         custom_ids: set[str] = set()
         for _, rows in groupby(self._rows_by_file(), itemgetter(0)):
             self._survey_file((row for _, row in rows), survey, custom_ids)

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import mode
 
 from podllm.batch.reading.columns import find_column
-from podllm.batch.reading.text import unreadable
+from podllm.system.text import unreadable
 
 FENCE = "```"
 """Surrounds a table that was copied from a chat or from Markdown."""

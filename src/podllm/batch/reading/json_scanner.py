@@ -7,13 +7,13 @@ the long numbers that Python's own `json.dump` writes.
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from podllm.batch.reading.text import unreadable
 from podllm.errors import InvalidRequest
+from podllm.system.text import BLOCK_BYTES, unreadable
 
-_READ_AHEAD = 1 << 16
 _LONGEST_TOKEN = 32
 """A result this near the buffer's end may come from a number or a keyword cut in two."""
 _SPACE = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte-order marks.
@@ -21,8 +21,8 @@ _decode = json.JSONDecoder().raw_decode
 
 
 class JsonScanner:
-    def __init__(self, file: TextIO, path: Path) -> None:
-        self._file = file
+    def __init__(self, blocks: Iterator[str], path: Path) -> None:
+        self._blocks = blocks
         self._path = path
         self._text = ""
         self._at = 0
@@ -101,7 +101,7 @@ class JsonScanner:
 
     def _read_more(self) -> bool:
         # Doubling keeps the cost of a very long value linear.
-        more = self._file.read(max(_READ_AHEAD, len(self._text) - self._at))
+        more = "".join(islice(self._blocks, 1 + (len(self._text) - self._at) // BLOCK_BYTES))
         if more:
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

@@ -8,7 +8,7 @@ from pathlib import Path
 from podllm.batch.reading.columns import find_column, folded
 from podllm.batch.reading.header import FENCE, Line, find_header
 from podllm.batch.reading.records import Row, RowReader
-from podllm.batch.reading.text import open_text, unreadable
+from podllm.system.text import read_lines, unreadable
 
 _HEAD_LINES = 100
 
@@ -16,8 +16,7 @@ csv.field_size_limit(2**31 - 1)
 
 
 def read_table(path: Path, encoding: str, reader: RowReader) -> Iterator[tuple[int, Row]]:
-    with open_text(path, encoding) as file:
-        head = list(islice(file, _HEAD_LINES))
+    head = list(islice(read_lines(path, encoding), _HEAD_LINES))
     if not (header := find_header(path, head, reader.named_column, reader.lacking)):
         return
     names = _distinct(header.cells)
@@ -28,19 +27,19 @@ def read_table(path: Path, encoding: str, reader: RowReader) -> Iterator[tuple[i
         if [folded(name) for name in header.names].count(folded(column)) > 1:
             raise unreadable(path, header.number, f"two columns are named {column!r}. Rename one.")
 
-    with open_text(path, encoding) as file:
-        for line, cells in _records(path, islice(file, header.number, None), header):
-            if not _filled(cells) or (cells == [FENCE] and head[0].startswith(FENCE)):
-                continue
-            named = zip(header.cells, names, cells + [""] * len(names), strict=False)
-            values = {name: cell for title, name, cell in named if cell or title.strip()}
-            row = reader.from_table(values, prompt)
-            if _filled(cells[len(names) :]):
-                row.problem = (
-                    f"the row has {len(cells)} cells and the header {len(names)}. "
-                    f"Put double quotes around text that holds {header.delimiter!r}."
-                )
-            yield line, row
+    body = islice(read_lines(path, encoding), header.number, None)
+    for line, cells in _records(path, body, header):
+        if not _filled(cells) or (cells == [FENCE] and head[0].startswith(FENCE)):
+            continue
+        named = zip(header.cells, names, cells + [""] * len(names), strict=False)
+        values = {name: cell for title, name, cell in named if cell or title.strip()}
+        row = reader.from_table(values, prompt)
+        if _filled(cells[len(names) :]):
+            row.problem = (
+                f"the row has {len(cells)} cells and the header {len(names)}. "
+                f"Put double quotes around text that holds {header.delimiter!r}."
+            )
+        yield line, row
 
 
 def _records(path: Path, lines: Iterable[str], header: Line) -> Iterator[tuple[int, list[str]]]:
