@@ -19,9 +19,9 @@ from podllm.config import Settings
 from podllm.config.names import ALIASES
 from podllm.config.old_options import REMOVED, TRANSLATED
 from podllm.deploy.smoke import smoke
-from podllm.jobs.input.request import NativeInput
-from podllm.jobs.input.sampling import SAMPLING_NAMES
-from podllm.jobs.openai.routes import OFFERED
+from podllm.jobs.formats.native.input import NativeInput
+from podllm.jobs.routes import OFFERED
+from podllm.jobs.sampling import SAMPLING_NAMES
 from tests.support.jobs import call
 from tests.support.process import ROOT, Process
 

@@ -7,8 +7,10 @@ from podllm.errors import InvalidRequest, PodllmError, ServerError, StartupError
 
 if TYPE_CHECKING:
     from podllm.client import Generator, Sample, generate
-    from podllm.jobs.views import JobView, PromptView, TextView
+    from podllm.jobs.prompts import PromptView
+    from podllm.jobs.texts import TextView
     from podllm.jobs.wrap import CallNext
+    from podllm.jobs.wrap.view import JobView
     from podllm.start.boot import serve_locally as serve
     from podllm.start.entry import run
 
@@ -31,8 +33,8 @@ __all__ = [
 # Imported on first use, so that a client never loads the worker and a worker never the client.
 _HOMES = {"run": "start.entry:run", "serve": "start.boot:serve_locally"}
 _HOMES |= {name: f"client:{name}" for name in ("Generator", "Sample", "generate")}
-_HOMES |= {name: f"jobs.views:{name}" for name in ("JobView", "PromptView", "TextView")}
-_HOMES["CallNext"] = "jobs.wrap:CallNext"
+_HOMES |= {"JobView": "jobs.wrap.view:JobView", "CallNext": "jobs.wrap:CallNext"}
+_HOMES |= {"PromptView": "jobs.prompts:PromptView", "TextView": "jobs.texts:TextView"}
 
 
 def __getattr__(name: str) -> object:

@@ -3,8 +3,8 @@ import re
 
 from fastapi.openapi.models import OpenAPI
 
-from podllm.jobs.input.request import NativeInput
-from podllm.jobs.input.sampling import Sampling
+from podllm.jobs.formats.native.input import NativeInput
+from podllm.jobs.sampling import Sampling
 
 
 async def test_the_docs_page_loads_the_description(rig):

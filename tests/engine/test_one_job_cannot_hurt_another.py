@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from podllm import InvalidRequest
-from podllm.jobs.input.sampling import SAMPLING_NAMES
+from podllm.jobs.sampling import SAMPLING_NAMES
 from tests.support.generated import EDGES, json_values
 from tests.support.jobs import FRANCE, call, joined, route, run
 from tests.support.models import fast_dtype

@@ -1,7 +1,7 @@
 import pytest
 
 from podllm import InvalidRequest
-from podllm.jobs.openai import sse
+from podllm.jobs import sse
 from tests.support.jobs import COUNT, FRANCE, events, route, run, texts
 from tests.support.models import SMOL
 

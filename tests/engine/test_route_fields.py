@@ -5,7 +5,7 @@ import openai
 import pytest
 
 from podllm import InvalidRequest
-from podllm.jobs.openai.routes import CHAT, COMPLETIONS, COUNT_TOKENS, MESSAGES, RESPONSES
+from podllm.jobs.routes import CHAT, COMPLETIONS, COUNT_TOKENS, MESSAGES, RESPONSES
 from tests.support.jobs import COUNT, FRANCE, call, route, run, texts
 from tests.support.models import SMOL
 

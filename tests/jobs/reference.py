@@ -3,8 +3,8 @@
 import json
 import re
 
-from podllm.jobs.input.request import NativeInput
-from podllm.jobs.input.sampling import OTHER_NAMES, Sampling
+from podllm.jobs.formats.native.input import NativeInput
+from podllm.jobs.sampling import OTHER_NAMES, Sampling
 from tests.support.process import ROOT
 
 PAGE = ROOT / "docs/jobs.md"

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podllm.jobs.openai import sse
-from podllm.jobs.openai.merging import merged
+from podllm.jobs import sse
+from podllm.jobs.formats.openai.merging import merged
 
 
 def chat(index=0, choice=None, **delta):

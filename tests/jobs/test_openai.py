@@ -1,7 +1,7 @@
 import pytest
 
 from podllm import InvalidRequest
-from podllm.jobs.openai import sse
+from podllm.jobs import sse
 from podllm.jobs.service import Delivery
 from tests.support.fake_engine import counted
 from tests.support.jobs import FRANCE, events

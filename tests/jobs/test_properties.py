@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from podllm import InvalidRequest
 from podllm.config import Settings
-from podllm.jobs.input.request import NativeInput, read_native
-from podllm.jobs.input.sampling import SAMPLING_NAMES, Sampling
-from podllm.jobs.input.shape import Shape
-from podllm.jobs.openai.request import convert_native, read_openai
+from podllm.jobs.formats.native.input import NativeInput, read_native
+from podllm.jobs.formats.openai.request import convert_native, read_openai
+from podllm.jobs.sampling import SAMPLING_NAMES, Sampling
+from podllm.jobs.shape import JobShape
 from tests.support.fake_engine import FACTS
 from tests.support.generated import json_values
 from tests.support.jobs import FRANCE, joined
@@ -64,7 +64,7 @@ def test_a_job_gives_exact_types_or_a_refusal_that_names_a_field(job):
 @given(near_jobs, st.sampled_from([None, *FACTS.routes]))
 def test_an_openai_job_gives_a_call_or_a_refusal_that_names_a_field(fields, route):
     job = {"openai_route": route, "openai_input": fields} if route else fields
-    assert Shape.of(job, Settings()).names_route == bool(route)
+    assert JobShape.of(job, Settings()).names_route == bool(route)
     try:
         outcome = (read_openai if route else convert_native)(job, Settings(), FACTS).route
     except InvalidRequest as error:

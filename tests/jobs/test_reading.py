@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from podllm.jobs.input import limits
+from podllm.jobs import limits
 
 
 async def test_a_stream_goes_on_while_a_large_job_is_being_read(worker, monkeypatch):

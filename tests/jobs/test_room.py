@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from podllm.jobs.room import LEAST_STRIDE, MOST_WIDE_JOBS, Room, Step, current_seat
+from podllm.jobs.room import MAX_WIDE_JOBS, MIN_RAMP_STEP, Room, StepStats, current_reservation
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ async def seat():
         def seat_jobs(room, *widths):
             stays = []
             for width in widths:
-                current_seat.set(room.reserve())
+                current_reservation.set(room.reserve())
                 stays.append(everything.enter_context(ExitStack()))
                 stays[-1].enter_context(room.holding(width))
             return stays
@@ -30,7 +30,7 @@ async def test_the_batch_doubles_until_it_is_full(seat):
         seat(room, *[1] * free)
         assert room.free() == 0
         held.append(room.jobs)
-        room.on_step(Step(running=room.jobs))
+        room.on_step(StepStats(running=room.jobs))
     assert held == [0, 32, 64, 128, 200]
 
 
@@ -52,10 +52,10 @@ async def test_an_idle_engine_expects_long_jobs(cache, context, first):
 @pytest.mark.parametrize(
     ("step", "free"),
     [
-        (Step(running=10, cache_used=0.01), LEAST_STRIDE),
-        (Step(running=10, cache_used=0.6), 5),
-        (Step(running=10, cache_used=0.95), 0),
-        (Step(running=9, waiting=1, cache_used=0.01), -1),
+        (StepStats(running=10, cache_used=0.01), MIN_RAMP_STEP),
+        (StepStats(running=10, cache_used=0.6), 5),
+        (StepStats(running=10, cache_used=0.95), 0),
+        (StepStats(running=9, waiting=1, cache_used=0.01), -1),
     ],
 )
 async def test_the_cache_and_the_engines_own_queue_limit_it(seat, step, free):
@@ -66,19 +66,19 @@ async def test_the_cache_and_the_engines_own_queue_limit_it(seat, step, free):
 
 async def test_after_a_preemption_the_batch_stays_smaller_until_the_engine_is_idle(seat):
     stays = seat(room := Room(256), *[1] * 10)
-    room.on_step(Step(running=6, waiting=4, preempted=4, cache_used=1))
+    room.on_step(StepStats(running=6, waiting=4, preempted=4, cache_used=1))
     for stay in stays[:8]:
         stay.close()
-    room.on_step(Step(running=2, cache_used=0.01))
-    assert room.free() == round(8 - 2 + room.ahead)
+    room.on_step(StepStats(running=2, cache_used=0.01))
+    assert room.free() == round(8 - 2 + room.prefetch_count)
     for stay in stays:
         stay.close()
-    assert room.free() == round(LEAST_STRIDE + room.ahead)
+    assert room.free() == round(MIN_RAMP_STEP + room.prefetch_count)
 
 
 async def test_cancelled_jobs_free_their_room_without_another_step(seat):
     stays = seat(room := Room(2), 1, 1, 1)
-    room.on_step(Step(running=2, waiting=1, cache_used=1))
+    room.on_step(StepStats(running=2, waiting=1, cache_used=1))
     for stay in stays:
         stay.close()
     assert room.free() >= 2
@@ -90,10 +90,10 @@ async def test_it_stays_ahead_by_the_rate_at_which_jobs_end(seat, stay, ahead):
     room.round_trip = 0.04
     for _ in range(32):
         (ending,) = seat(room, 1)
-        current_seat.get().since -= stay
+        current_reservation.get().since -= stay
         ending.close()
     seat(room, *[1] * 32)
-    room.on_step(Step(running=32))
+    room.on_step(StepStats(running=32))
     assert room.free() == ahead
 
 
@@ -102,11 +102,11 @@ async def test_it_stays_further_ahead_when_jobs_are_slow_to_read(reading, low, h
     room = Room(32)
     room.round_trip = 0.04
     for _ in range(64):
-        current_seat.set(reserved := room.reserve())
+        current_reservation.set(reserved := room.reserve())
         reserved.taken -= reading
         with room.holding(1):
             pass
-    assert low < room.ahead / 40 < high  # 64 jobs in four round trips would make it 40.
+    assert low < room.prefetch_count / 40 < high  # 64 jobs in four round trips would make it 40.
 
 
 async def test_an_engine_that_has_just_run_dry_is_still_expected_to_be_quick(seat):
@@ -114,19 +114,21 @@ async def test_an_engine_that_has_just_run_dry_is_still_expected_to_be_quick(sea
     for stay in seat(room, *[1] * 32):
         stay.close()
     room.round_trip = 60  # The memory of the rate lasts for several of these.
-    busy = room.ahead
+    busy = room.prefetch_count
     await asyncio.sleep(0.05)  # The loop's timers run in order, so the jobs' own have by now.
-    assert room.ahead == pytest.approx(busy, rel=0.1)
+    assert room.prefetch_count == pytest.approx(busy, rel=0.1)
 
 
-@pytest.mark.parametrize("step", [Step(running=28), Step(running=1, waiting=27, cache_used=1)])
+@pytest.mark.parametrize(
+    "step", [StepStats(running=28), StepStats(running=1, waiting=27, cache_used=1)]
+)
 async def test_one_wide_job_keeps_no_other_out(seat, step):
     seat(room := Room(32), 1000)
     room.on_step(step)
-    assert room.free() == MOST_WIDE_JOBS - 1
+    assert room.free() == MAX_WIDE_JOBS - 1
 
 
 async def test_wide_jobs_are_not_hoarded(seat):
-    seat(room := Room(256), *[64] * MOST_WIDE_JOBS)
-    room.on_step(Step(running=224))
+    seat(room := Room(256), *[64] * MAX_WIDE_JOBS)
+    room.on_step(StepStats(running=224))
     assert room.free() <= 0

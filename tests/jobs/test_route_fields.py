@@ -7,7 +7,7 @@ import pytest
 
 from builder.tools import package_folder
 from podllm import InvalidRequest
-from podllm.jobs.openai import routes
+from podllm.jobs import routes
 from tests.support.fake_engine import FACTS
 from tests.support.jobs import FRANCE, events
 

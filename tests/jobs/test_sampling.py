@@ -3,7 +3,7 @@ import json
 import pytest
 
 from podllm import InvalidRequest
-from podllm.jobs.input.sampling import read_sampling
+from podllm.jobs.sampling import read_sampling
 
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}}
 

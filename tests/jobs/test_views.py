@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from podllm import InvalidRequest, JobView, ServerError
 from podllm.jobs.caller import HEADERS_FIELD
-from podllm.jobs.views.answers import SentTexts
+from podllm.jobs.wrap.chunks import SentTexts
 from tests.support.jobs import FRANCE
 from tests.support.process import ROOT
 from tests.support.shapes import CHAT, COMPLETIONS, MESSAGES, NAMES, RESPONSES, shapes

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from podllm import InvalidRequest, ServerError
-from podllm.jobs.openai import sse
+from podllm.jobs import sse
 from tests.support.jobs import FRANCE, events
 
 NATIVE = {"prompt": "stall", "stream": True}

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from podllm import Generator, InvalidRequest, StartupError
-from podllm.jobs.wrap_loading import WrapFile, pack
+from podllm.jobs.wrap.loading import WrapFile, pack
 
 WRAPS = """
 async def fine(job, call_next):

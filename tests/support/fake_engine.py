@@ -19,6 +19,7 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
 from podllm.errors import InvalidRequest, ServerError
+from podllm.jobs import routes, sse
 from podllm.jobs.engine_protocol import (
     Conversation,
     Delta,
@@ -27,9 +28,8 @@ from podllm.jobs.engine_protocol import (
     Response,
     current_job,
 )
-from podllm.jobs.input.sampling import CASTS, Sampling
-from podllm.jobs.openai import routes, sse
-from podllm.jobs.room import Room, Step
+from podllm.jobs.room import Room, StepStats
+from podllm.jobs.sampling import CASTS, Sampling
 
 _FIELDS = frozenset({*CASTS, "model", "stream", "stream_options", "echo", "response_format"})
 _FIELDS -= {"best_of", "detokenize", "early_stopping", "extra_args"}
@@ -122,7 +122,7 @@ class FakeEngine:
         try:
             with self.room.holding(1):
                 for number in range(length):
-                    self.room.on_step(Step(self.running))
+                    self.room.on_step(StepStats(self.running))
                     if "die" in words:
                         self._broken.set()
                         raise ServerError("The engine died.")

@@ -4,7 +4,7 @@ import json
 import urllib.request
 
 from podllm.errors import read_error
-from podllm.jobs.openai import sse
+from podllm.jobs import sse
 
 COUNT = "Count upwards: 1, 2, 3,"
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from podllm.jobs.room import LEAST_STRIDE
+from podllm.jobs.room import MIN_RAMP_STEP
 from tests.support.queue import Fault
 from tests.worker.scripted_worker import BATCH_SIZE
 from tests.worker.scripts import HANG, do, result_only, streamed, whole
@@ -59,15 +59,15 @@ def test_large_results_that_cannot_be_sent_stop_the_intake(queue, start_worker):
     queue.fault = lambda request: Fault(until=stalled) if request.kind == "done" else None
     jobs = queue.submit_all(result_only(do("text", 2000)) for _ in range(40))
     start_worker("intake.MOST_UNSENT_BYTES=1000")
-    queue.wait_until(lambda: len(queue.calls("done")) >= LEAST_STRIDE)
+    queue.wait_until(lambda: len(queue.calls("done")) >= MIN_RAMP_STEP)
     queue.let_the_worker_settle()
-    assert len(queue.held) == LEAST_STRIDE
+    assert len(queue.held) == MIN_RAMP_STEP
     stalled.set()
     assert all(job.wait().status == "COMPLETED" for job in jobs)
 
 
 def test_jobs_that_never_reach_the_engine_do_not_keep_others_out(queue, start_worker):
-    queue.submit_all(whole(HANG) for _ in range(LEAST_STRIDE))
+    queue.submit_all(whole(HANG) for _ in range(MIN_RAMP_STEP))
     behind = queue.submit(whole("a"))
     start_worker()
     assert behind.wait().output == ["a"]

@@ -21,8 +21,8 @@ from podllm.config.options import Options
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import FLAG, OBJECT, TEXT, Cast, whole
 from podllm.fields.names import one_edit_away
-from podllm.jobs.input.sampling import SAMPLING_NAMES, read_sampling
-from podllm.jobs.wrap_loading import RUNS_IN_WORKER, WrapFile
+from podllm.jobs.sampling import SAMPLING_NAMES, read_sampling
+from podllm.jobs.wrap.loading import RUNS_IN_WORKER, WrapFile
 from podllm.system.text import read_text
 
 

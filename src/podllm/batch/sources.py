@@ -12,7 +12,7 @@ from podllm.batch.reading.records import JOB_OPTIONS
 from podllm.config.values import clean, means_unset
 from podllm.fields.casts import FLAG, OBJECT
 from podllm.fields.names import Fields
-from podllm.jobs.input.sampling import OTHER_NAMES, SAMPLING_NAMES
+from podllm.jobs.sampling import OTHER_NAMES, SAMPLING_NAMES
 
 _OTHER_NAMES = {
     "model_name": "model",

@@ -18,7 +18,7 @@ def serve(
     """Serve RunPod's client API and the OpenAI routes on this machine."""
     from podllm.config import read_environment
     from podllm.endpoint import Address
-    from podllm.jobs.wrap_loading import WrapFile
+    from podllm.jobs.wrap.loading import WrapFile
     from podllm.start import boot
 
     loaded = None if wrap is None else WrapFile.find(wrap).load()

@@ -11,8 +11,8 @@ from podllm.client.schema import Schema
 from podllm.errors import InvalidRequest, StartupError
 from podllm.fields.casts import TEXT, number, show
 from podllm.fields.names import unknown_name
-from podllm.jobs.input.request import NativeInput
-from podllm.jobs.input.sampling import SAMPLING_NAMES, Sampling
+from podllm.jobs.formats.native.input import NativeInput
+from podllm.jobs.sampling import SAMPLING_NAMES, Sampling
 
 _OTHER_ENGINE_NAMES = {
     "model": "model_name",

@@ -16,7 +16,7 @@ from podllm.client.results import Sample, Stats
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import TEXT
 from podllm.jobs.wrap import Wrap
-from podllm.jobs.wrap_loading import RUNS_IN_WORKER
+from podllm.jobs.wrap.loading import RUNS_IN_WORKER
 
 Prompt = str | abc.Sequence[int]
 Prompts = Prompt | abc.Iterable[Prompt]

@@ -17,7 +17,7 @@ from podllm.client.target import Target
 from podllm.config import with_options
 from podllm.errors import PodllmError, ServerError, StartupError, read_error
 from podllm.jobs.wrap import Wrap
-from podllm.jobs.wrap_loading import WrapFile, pack
+from podllm.jobs.wrap.loading import WrapFile, pack
 from podllm.system.processes import kill_all, socket_folder, spawn
 
 CHILD_COMMAND: Sequence[str] = ("-m", "podllm.start.local_child")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from podllm.errors import InvalidRequest
-from podllm.jobs.input.request import sort_input
-from podllm.jobs.input.sampling import Sampling, read_sampling
+from podllm.jobs.formats.native.input import sort_input
+from podllm.jobs.sampling import Sampling, read_sampling
 from podllm.system import strict_json
 
 ROWS_PER_JOB = 64

@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from podllm.errors import InvalidRequest
-from podllm.jobs.input.sampling import OTHER_NAMES
-from podllm.jobs.input.structured import SPELLINGS
+from podllm.jobs.sampling import OTHER_NAMES
+from podllm.jobs.structured import SPELLINGS
 
 _SAME_SETTING = {
     **OTHER_NAMES,

@@ -10,7 +10,7 @@ from pydantic import BaseModel, PydanticUserError, ValidationError
 from podllm.client.results import Answer
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import OBJECT, Cast, show, to_object
-from podllm.jobs.input.structured import SPELLINGS
+from podllm.jobs.structured import SPELLINGS
 
 _JSON_SCHEMA = Cast("a pydantic model or a JSON schema", to_object)
 

@@ -10,7 +10,7 @@ from podllm.engine.start.clock import StartupClock
 from podllm.engine.start.quiet import hide_chatter
 from podllm.engine.start.start_method import StartMethod
 from podllm.jobs.engine_protocol import Engine
-from podllm.jobs.input.sampling import MAX_STOP_STRINGS
+from podllm.jobs.sampling import MAX_STOP_STRINGS
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from podllm.errors import PodllmError
-from podllm.jobs.input.sampling import Sampling
+from podllm.jobs.sampling import Sampling
 from podllm.jobs.service import Lifecycle
 from podllm.system import strict_json
 

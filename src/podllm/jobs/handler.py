@@ -6,19 +6,19 @@ from functools import partial
 
 from podllm.config import Settings
 from podllm.errors import PodllmError, ServerError
+from podllm.jobs import sse
 from podllm.jobs.caller import Caller
 from podllm.jobs.engine_protocol import Engine, current_trace
-from podllm.jobs.input.request import NativeRequest, read_batching
-from podllm.jobs.input.shape import Shape
-from podllm.jobs.native.answer import NativeAnswer
-from podllm.jobs.openai import sse
-from podllm.jobs.openai.answer import OpenAIAnswer
-from podllm.jobs.openai.stream import JoinedEvents
+from podllm.jobs.formats.native.answer import NativeAnswer
+from podllm.jobs.formats.native.input import NativeRequest, read_batching
+from podllm.jobs.formats.openai.answer import OpenAIAnswer
+from podllm.jobs.formats.openai.stream import JoinedEvents
 from podllm.jobs.reading import parse_job, read_request
 from podllm.jobs.service import Handler, Job, Reply, encode_chunk
+from podllm.jobs.shape import JobShape
 from podllm.jobs.stream import pace
-from podllm.jobs.views.job import running_view
 from podllm.jobs.wrap import Chunks, Wrap, wrapped
+from podllm.jobs.wrap.view import running_view
 from podllm.system import strict_json
 from podllm.system.logs import current_request_id
 from podllm.system.memory import release_memory_soon
@@ -44,13 +44,15 @@ class JobService:
         self.stop = engine.stop
 
     def reply(self, job: Job) -> Reply:
-        shape = Shape.of(job.get("input"), self._settings)
+        shape = JobShape.of(job.get("input"), self._settings)
         caller, usage = Caller.of(job), {"input": 0, "output": 0}
         chunks = self._run(job, shape, caller, usage)
         encode = encode_chunk if self._wrap else strict_json.dumps_plain
         return Reply(chunks, shape.delivery, shape.error_chunk, usage, caller.request_id, encode)
 
-    async def _run(self, job: Job, shape: Shape, caller: Caller, usage: dict[str, int]) -> Chunks:
+    async def _run(
+        self, job: Job, shape: JobShape, caller: Caller, usage: dict[str, int]
+    ) -> Chunks:
         self._running.add(token := object())
         current_request_id.set(caller.request_id)
         current_trace.set(caller.trace)
@@ -84,7 +86,7 @@ class JobService:
 
     async def _answer(self, job: Job, answers: list[Answer]) -> Chunks:
         engine, settings = self._engine, self._settings
-        shape = Shape.of(job.get("input"), settings)
+        shape = JobShape.of(job.get("input"), settings)
         request = await read_request(job.get("input"), shape, settings, engine.model)
         answer = (
             NativeAnswer(request, engine, settings, self._running)
@@ -120,7 +122,7 @@ def failing_handler(error: PodllmError, settings: Settings) -> Handler:
         yield
 
     def reply(job: Job) -> Reply:
-        shape = Shape.of(job.get("input"), settings)
+        shape = JobShape.of(job.get("input"), settings)
         return Reply(
             fail(), shape.delivery, shape.error_chunk, request_id=Caller.of(job).request_id
         )

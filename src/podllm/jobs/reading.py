@@ -5,14 +5,13 @@ import msgspec
 from podllm.config import Settings
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import show
+from podllm.jobs import limits, routes
 from podllm.jobs.engine_protocol import Conversation, ModelInfo
-from podllm.jobs.input import limits
-from podllm.jobs.input.request import NativeRequest, read_native
-from podllm.jobs.input.shape import ROUTE_NAMES, Shape
-from podllm.jobs.openai import routes
-from podllm.jobs.openai.request import RouteCall, convert_native, read_openai
+from podllm.jobs.formats.native.input import NativeRequest, read_native
+from podllm.jobs.formats.openai.request import RouteCall, convert_native, read_openai
+from podllm.jobs.prompts import native_prompts, route_prompts
 from podllm.jobs.service import Job
-from podllm.jobs.views.prompts import native_prompts, route_prompts
+from podllm.jobs.shape import ROUTE_NAMES, JobShape
 from podllm.system.threads import compute, read_json
 
 
@@ -31,7 +30,7 @@ async def parse_job(job: Job, settings: Settings) -> Job:
 def _with_tidy_route(job: Job, settings: Settings) -> Job:
     """A `wrap` compares routes as texts, so a stray slash would take a job past its checks."""
     job_input = job.get("input")
-    if not isinstance(job_input, dict) or not Shape.of(job_input, settings).names_route:
+    if not isinstance(job_input, dict) or not JobShape.of(job_input, settings).names_route:
         return job
     named = {name: job_input.get(name) for name in ROUTE_NAMES}
     tidied = {name: routes.tidy(path) for name, path in named.items() if isinstance(path, str)}
@@ -39,7 +38,7 @@ def _with_tidy_route(job: Job, settings: Settings) -> Job:
 
 
 async def read_request(
-    job_input: object, shape: Shape, settings: Settings, model: ModelInfo
+    job_input: object, shape: JobShape, settings: Settings, model: ModelInfo
 ) -> NativeRequest | RouteCall:
     """A large job is read in a thread."""
     if not isinstance(job_input, dict):

@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from podllm.config import Settings
 from podllm.errors import ServerError
-from podllm.jobs.input.request import Batching
+from podllm.jobs.formats.native.input import Batching
 
 Item = TypeVar("Item")
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from podllm.config import Findings, read_options
 from podllm.endpoint import Address
 from podllm.errors import PodllmError
-from podllm.jobs.wrap_loading import unpack
+from podllm.jobs.wrap.loading import unpack
 from podllm.start import boot
 from podllm.system.processes import read_payload
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from podllm.errors import PodllmError
-from podllm.jobs.room import Room, current_seat
+from podllm.jobs.room import Room, current_reservation
 from podllm.jobs.service import Handler, Job
 from podllm.system.retries import with_retries
 from podllm.worker.heartbeat import Heartbeat
@@ -56,7 +56,7 @@ class HeldJobs:
                 log.warning("The queue gave job %s twice; it runs once.", job_id)
                 return
             earlier.stop()  # The platform has seen its end, and this is a retry under the same id.
-        current_seat.set(seat := self._room.reserve())  # The job's task inherits it.
+        current_reservation.set(seat := self._room.reserve())  # The job's task inherits it.
         run = JobRun(job_id, self._handler(job), self._connection, self._max_result_bytes)
         self._runs[job_id] = run
         self._name_jobs()

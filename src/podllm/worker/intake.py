@@ -76,7 +76,7 @@ class Intake:
             return self._slots - len(self._jobs)
         room = self._room
         # Jobs that are uploading, or held up on their way in, take memory and no room.
-        most_outside = max(room.batch_size, FIXED_CONCURRENCY) + math.ceil(2 * room.ahead)
+        most_outside = max(room.batch_size, FIXED_CONCURRENCY) + math.ceil(2 * room.prefetch_count)
         free = min(room.free(), _MOST_IN_A_POLL, most_outside - (len(self._jobs) - room.jobs))
         return free if free > 0 and self._jobs.unsent_bytes() < MOST_UNSENT_BYTES else 0
 

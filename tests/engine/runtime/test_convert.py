@@ -1,4 +1,4 @@
-from podllm.jobs.input.sampling import Sampling, read_sampling
+from podllm.jobs.sampling import Sampling, read_sampling
 
 # vLLM's plumbing and debugging fields, which a job may not set.
 INTERNAL = {

@@ -21,8 +21,8 @@ from podllm.client.generating import TOOL_OPTIONS, with_system
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import show
 from podllm.fields.names import one_edit_away
-from podllm.jobs.input.sampling import SAMPLING_NAMES
-from podllm.jobs.openai.routes import OFFERED
+from podllm.jobs.routes import OFFERED
+from podllm.jobs.sampling import SAMPLING_NAMES
 
 JOB_OPTIONS = ("apply_chat_template", "chat_template_kwargs", "return_token_ids")
 _SYSTEM_COLUMNS = ("system", "system_prompt")

@@ -15,7 +15,7 @@ from podllm.endpoint.http.openai_api import OpenAIApi
 from podllm.endpoint.http.responses import errors_as_json
 from podllm.endpoint.process.control import Exposure, ServerConfig
 from podllm.endpoint.queue.job_queue import JobQueue
-from podllm.jobs.openai.routes import tidy
+from podllm.jobs.routes import tidy
 from podllm.system.safe_fetch import HostRule
 
 _PREFIX = "/v2/{endpoint}"

@@ -4,8 +4,8 @@ import msgspec
 
 from podllm.config import Settings
 from podllm.errors import PodllmError
-from podllm.jobs.input.shape import Shape
-from podllm.jobs.openai import sse
+from podllm.jobs import sse
+from podllm.jobs.shape import JobShape
 
 _AS_TEXT = Settings(raw_openai_output=True)
 
@@ -14,7 +14,7 @@ class EventStream:
     """A chunk is SSE text or, with `RAW_OPENAI_OUTPUT=false`, a list of parsed events."""
 
     def __init__(self, route: str) -> None:
-        self._shape = Shape.of({"openai_route": route}, _AS_TEXT)
+        self._shape = JobShape.of({"openai_route": route}, _AS_TEXT)
         self._last_text = ""
 
     def encode(self, chunks: list[bytes]) -> str:

@@ -13,7 +13,7 @@ from podllm.endpoint.http.responses import JSON, error_response
 from podllm.endpoint.queue.job_queue import JobQueue
 from podllm.endpoint.queue.record import JobRecord, Status
 from podllm.errors import PodllmError, ServerError, read_error
-from podllm.jobs.openai import routes, sse
+from podllm.jobs import routes, sse
 
 # The handler refuses what is not offered. These patterns only say what may be an OpenAI route.
 _BARE = [path[1:] for path in routes.OFFERED if path not in ("/health", "/metrics")]

@@ -12,8 +12,8 @@ from podllm.endpoint.http.client_api import WAIT_MS
 from podllm.endpoint.http.responses import JSON
 from podllm.endpoint.http.submission import Submission
 from podllm.endpoint.queue.record import Status
-from podllm.jobs.input.request import Message, NativeInput
-from podllm.jobs.input.sampling import Sampling
+from podllm.jobs.formats.native.input import Message, NativeInput
+from podllm.jobs.sampling import Sampling
 
 Schema = dict[str, Any]
 

@@ -8,7 +8,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.http import RawRequestMessage
 
-from podllm.jobs.openai.routes import tidy
+from podllm.jobs.routes import tidy
 
 
 def forgive_slashes(server: web.Server) -> None:

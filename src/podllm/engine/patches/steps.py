@@ -6,7 +6,7 @@ from typing import Any
 from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 
-from podllm.jobs.room import Step
+from podllm.jobs.room import StepStats
 from podllm.system.patching import require
 
 # Later releases count these in the scheduler's statistics, and 0.32 in the iteration's.
@@ -25,8 +25,8 @@ require(
 )
 
 
-def step_listener(on_step: Callable[[Step], None]) -> type[Any]:
-    """A class for vLLM's `stat_loggers`. With data parallelism, a `Step` sums all replicas."""
+def step_listener(on_step: Callable[[StepStats], None]) -> type[Any]:
+    """A class for vLLM's `stat_loggers`. With data parallelism, a `StepStats` sums all replicas."""
     replicas: dict[int, SchedulerStats] = {}
 
     class StepListener(StatLoggerBase):  # type: ignore[misc]
@@ -38,7 +38,7 @@ def step_listener(on_step: Callable[[Step], None]) -> type[Any]:
             replicas[self._index] = scheduler_stats or replicas[self._index]
             latest = replicas.values()
             counts = scheduler_stats if _SCHEDULER_COUNTS else iteration_stats
-            step = Step(
+            step = StepStats(
                 running=sum(stats.num_running_reqs for stats in latest),
                 waiting=sum(stats.num_waiting_reqs for stats in latest),
                 preempted=getattr(counts, _PREEMPTED, 0),

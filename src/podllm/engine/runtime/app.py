@@ -20,8 +20,8 @@ from podllm.engine.patches.route_logprobs import lay_out_logprobs_in_a_thread
 from podllm.engine.patches.startup import tokenizer_copies_put_off
 from podllm.engine.patches.tool_parser import confine_tool_parser
 from podllm.engine.runtime.shared_llm import SharedLLM
+from podllm.jobs import routes
 from podllm.jobs.engine_protocol import ModelInfo
-from podllm.jobs.openai import routes
 
 _GENERATE = ("generate",)
 

@@ -10,7 +10,7 @@ from urllib3 import encode_multipart_formdata
 
 from podllm.errors import InvalidRequest, ServerError
 from podllm.jobs.engine_protocol import Response
-from podllm.jobs.openai.routes import AUDIO
+from podllm.jobs.routes import AUDIO
 from podllm.system import strict_json
 
 Message = dict[str, Any]

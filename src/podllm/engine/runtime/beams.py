@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from podllm.jobs.input.sampling import Sampling
+from podllm.jobs.sampling import Sampling
 
 NextTokens = Callable[[list[int]], Awaitable[Mapping[int, Any]]]
 """The likeliest tokens after a beam's, at least twice the width of them, each with a `logprob`."""

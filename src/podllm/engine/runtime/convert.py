@@ -13,7 +13,7 @@ from vllm.sampling_params import (
 
 from podllm.engine.structured.patch_manager import constraint_failure
 from podllm.jobs.engine_protocol import Delta
-from podllm.jobs.input.sampling import Sampling
+from podllm.jobs.sampling import Sampling
 from podllm.system.strict_json import MINUS_INFINITY
 from podllm.system.threads import compute
 

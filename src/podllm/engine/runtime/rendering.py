@@ -12,8 +12,8 @@ from vllm.renderers.inputs.preprocess import extract_prompt_components, parse_mo
 from podllm.engine.patches.reasoning import parse_reasoning, reasoning_options
 from podllm.engine.runtime.failures import job_failure
 from podllm.errors import InvalidRequest
+from podllm.jobs import limits
 from podllm.jobs.engine_protocol import Conversation, ModelInfo, Prompt, Rendered
-from podllm.jobs.input import limits
 from podllm.system.threads import compute
 
 _MESSAGES_READ_INLINE = 100

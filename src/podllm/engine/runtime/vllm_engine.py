@@ -27,7 +27,7 @@ from podllm.engine.runtime.shared_llm import SharedLLM
 from podllm.engine.sparse.startup import start_sparse_attention
 from podllm.errors import ServerError
 from podllm.jobs.engine_protocol import Delta, ModelInfo, Prompt, Rendered, Response, current_job
-from podllm.jobs.input.sampling import Sampling
+from podllm.jobs.sampling import Sampling
 
 
 class VllmEngine:

@@ -35,7 +35,7 @@ from podllm.engine.start.options.startup_profile import chooses_graph_sizes, thi
 from podllm.engine.start.start_method import StartMethod
 from podllm.engine.start.versions import untested_warning
 from podllm.engine.structured.patch_manager import constraint_pool, use_remote_grammars
-from podllm.jobs.room import Step
+from podllm.jobs.room import StepStats
 from podllm.system.log_relay import relaying_children
 from podllm.system.processes import kill_all
 
@@ -89,7 +89,7 @@ def _start(
     if not args.enforce_eager:
         import_compiler()
 
-    def on_step(step: Step) -> None:
+    def on_step(step: StepStats) -> None:
         health.on_step()
         llm.room.on_step(step)
 

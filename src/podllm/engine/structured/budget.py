@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from podllm.jobs.input.limits import levels
+from podllm.jobs.limits import levels
 
 _MB = 1024 * 1024
 _MOST_COUNTED_PROPERTIES = 20_000

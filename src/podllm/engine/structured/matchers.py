@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from podllm.jobs.input.structured import dead_end
+from podllm.jobs.structured import dead_end
 
 
 class Stuck(Exception):

@@ -30,7 +30,7 @@ from podllm.engine.structured.mistral import mismatch_warning
 from podllm.engine.structured.pool import ConstraintPool
 from podllm.engine.structured.remote import PROCESS_ENDED, RemoteGrammar
 from podllm.errors import InvalidRequest
-from podllm.jobs.input.structured import dead_end
+from podllm.jobs.structured import dead_end
 from podllm.system.patching import require
 
 require(

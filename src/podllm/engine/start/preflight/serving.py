@@ -14,7 +14,7 @@ from podllm.engine.options import EngineOptions
 from podllm.engine.patches.startup import compile_chat_template
 from podllm.engine.start.options.parser import cli_args
 from podllm.engine.start.parsers.choices import AUTO
-from podllm.jobs.openai.routes import OFFERED
+from podllm.jobs.routes import OFFERED
 
 _BAD_ARGUMENTS = (TypeError, ValueError, VLLMValidationError)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from podllm.config import Settings
 from podllm.errors import InvalidRequest, ServerError
+from podllm.jobs import limits
 from podllm.jobs.engine_protocol import (
     Conversation,
     Delta,
@@ -16,9 +17,8 @@ from podllm.jobs.engine_protocol import (
     Rendered,
     current_job,
 )
-from podllm.jobs.input import limits
-from podllm.jobs.input.request import NativeRequest, check_vocabulary
-from podllm.jobs.input.sampling import GREEDY_BELOW, Sampling
+from podllm.jobs.formats.native.input import NativeRequest, check_vocabulary
+from podllm.jobs.sampling import GREEDY_BELOW, Sampling
 from podllm.system.tasks import task_group
 
 _MOST_COPIES_STREAMED = 64  # Copying each token thousands of times would hold up other jobs.

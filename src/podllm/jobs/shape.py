@@ -9,7 +9,7 @@ import msgspec
 from podllm.config import Settings
 from podllm.errors import PodllmError
 from podllm.fields.casts import to_flag
-from podllm.jobs.openai import routes, sse
+from podllm.jobs import routes, sse
 from podllm.jobs.service import Delivery
 
 ROUTE_NAMES = ("openai_route", "route")
@@ -21,7 +21,7 @@ _Outline = msgspec.defstruct(
 
 
 @dataclass(frozen=True)
-class Shape:
+class JobShape:
     """Native or OpenAI, streamed or not."""
 
     names_route: bool
@@ -35,7 +35,7 @@ class Shape:
     """SSE leaves as text, not as lists of parsed events."""
 
     @classmethod
-    def of(cls, job_input: object, settings: Settings) -> "Shape":
+    def of(cls, job_input: object, settings: Settings) -> "JobShape":
         if isinstance(job_input, msgspec.Raw):
             job_input = _outline(job_input, depth=2)
         fields = job_input if isinstance(job_input, dict) else {}

@@ -10,23 +10,22 @@ from podllm.config import Settings
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import show
 from podllm.fields.names import Fields, unknown_name
+from podllm.jobs import limits, routes
 from podllm.jobs.engine_protocol import Conversation, ModelInfo
-from podllm.jobs.input import limits
-from podllm.jobs.input.request import (
+from podllm.jobs.formats.native.input import (
     Batching,
     NativeInput,
     check_vocabulary,
     list_prompts,
     sort_input,
 )
-from podllm.jobs.input.sampling import SAMPLING_NAMES, Sampling, read_sampling
-from podllm.jobs.input.shape import BODY_NAMES, ROUTE_NAMES
-from podllm.jobs.openai import routes
-from podllm.jobs.openai.functions import functions_to_tools, in_functions_words
-from podllm.jobs.openai.parameters import settle_parameters
-from podllm.jobs.openai.routes import CHAT, COMPLETIONS, COUNT_TOKENS, MESSAGES, RESPONSES
-from podllm.jobs.openai.samples import BestOf, Copies, plan_samples
-from podllm.jobs.openai.tools import check_tools
+from podllm.jobs.formats.openai.functions import functions_to_tools, in_functions_words
+from podllm.jobs.formats.openai.parameters import settle_parameters
+from podllm.jobs.formats.openai.samples import BestOf, Copies, plan_samples
+from podllm.jobs.formats.openai.tools import check_tools
+from podllm.jobs.routes import CHAT, COMPLETIONS, COUNT_TOKENS, MESSAGES, RESPONSES
+from podllm.jobs.sampling import SAMPLING_NAMES, Sampling, read_sampling
+from podllm.jobs.shape import BODY_NAMES, ROUTE_NAMES
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from podllm.config import Settings
 from podllm.jobs.engine_protocol import Delta, Engine
-from podllm.jobs.input.request import NativeRequest
-from podllm.jobs.native.sequences import Sequences
+from podllm.jobs.formats.native.input import NativeRequest
+from podllm.jobs.formats.native.sequences import Sequences
 from podllm.jobs.service import MAX_CHUNK_BYTES, check_result_size
 from podllm.jobs.stream import Backlog
 

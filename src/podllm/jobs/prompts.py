@@ -1,4 +1,4 @@
-"""Where each shape of job keeps its prompts."""
+"""Finds the prompts in each shape of job, and holds the one rule for adding a system prompt."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import to_flag
-from podllm.jobs.openai import routes
-from podllm.jobs.views.text import TextView, objects
+from podllm.jobs import routes
+from podllm.jobs.texts import TextView, objects
 
 Message = dict[str, Any]
 
@@ -16,7 +16,7 @@ _CONVERSATION_FIELDS = {
     "/tokenize": ("messages", None),
     routes.RESPONSES: ("input", "instructions"),
     routes.MESSAGES: ("messages", "system"),
-    f"{routes.MESSAGES}/count_tokens": ("messages", "system"),
+    routes.COUNT_TOKENS: ("messages", "system"),
 }
 """By route, the field of the turns, and that of the system prompt where it has its own."""
 _REASONING = ("thinking", "reasoning", "reasoning_content")
@@ -79,7 +79,7 @@ class _Chat(PromptView):
     @property
     def messages(self) -> list[Message]:
         if isinstance(turns := self._holder[self._key], str):
-            turns = self._holder[self._key] = [{"role": "user", "content": turns}]
+            turns = self._holder[self._key] = [user_turn(turns)]
         return turns  # type: ignore[no-any-return]
 
     @property
@@ -107,6 +107,25 @@ class _Chat(PromptView):
             yield from _texts(self._holder, self._system_field, "system", self._index)
 
 
+def with_system(prompt: Any, text: str, *, default: bool) -> list[Message]:
+    """Return a text or a conversation as a new conversation with `text` as its system prompt.
+
+    A `default` yields to the conversation's own. Any other goes before that, in the same turn.
+    """
+    if not isinstance(prompt, str) and not (isinstance(prompt, list) and objects(prompt[:1])):
+        message = "A system prompt needs a text or a conversation to go with, not token ids."
+        raise InvalidRequest(message, "system")
+    turns = [user_turn(prompt)] if isinstance(prompt, str) else [dict(prompt[0]), *prompt[1:]]
+    chat = _Chat([turns], 0, 0)
+    if not (default and chat.has_system):
+        chat.add_system(text)
+    return turns
+
+
+def user_turn(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
 def _is_system(message: object) -> bool:
     return isinstance(message, dict) and message.get("role") in ("system", "developer")
 
@@ -118,7 +137,7 @@ def _put_first(holder: dict[str, Any], key: str, text: str, part_type: str) -> N
     elif isinstance(content, str):
         holder[key] = f"{text}\n\n{content}"
     elif isinstance(content, list):
-        content.insert(0, {"type": part_type, "text": f"{text}\n\n"})
+        holder[key] = [{"type": part_type, "text": f"{text}\n\n"}, *content]
 
 
 def _texts(holder: Any, key: Any, role: str, index: int, depth: int = 0) -> Iterator[TextView]:
@@ -174,6 +193,6 @@ def _spell_as_messages(job_input: dict[str, Any]) -> None:
         if job_input.get("messages") is None and texts and all(type(t) is str for t in texts):
             if not all(texts):
                 raise InvalidRequest("prompt is empty", "prompt")
-            chats = [[{"role": "user", "content": text}] for text in texts]
+            chats = [[user_turn(str(text))] for text in texts]
             job_input["messages"] = chats if isinstance(given, list) else chats[0]
             del job_input["prompt"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import show
-from podllm.jobs.openai import sse
+from podllm.jobs import sse
 
 Body = dict[str, Any]
 

@@ -10,9 +10,9 @@ from podllm.errors import InvalidRequest
 from podllm.fields import casts
 from podllm.fields.casts import FLAG, OBJECT, TEXT, Cast, expect, number, show, whole
 from podllm.fields.names import Fields, one_edit_away
+from podllm.jobs import limits
 from podllm.jobs.engine_protocol import Conversation, ModelInfo, Prompt
-from podllm.jobs.input import limits
-from podllm.jobs.input.sampling import SAMPLING_NAMES, Sampling, read_sampling
+from podllm.jobs.sampling import SAMPLING_NAMES, Sampling, read_sampling
 
 Message = dict[str, Any]
 

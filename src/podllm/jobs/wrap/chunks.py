@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from podllm.jobs.views.text import TextView, objects
+from podllm.jobs.texts import TextView, objects
 
 Chunk = dict[str, Any]
 

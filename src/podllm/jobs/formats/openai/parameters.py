@@ -1,14 +1,15 @@
 """A body's sampling parameters, put as vLLM's route takes them. It would ignore any others."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import FLAG, whole
 from podllm.fields.names import Fields
+from podllm.jobs import routes
 from podllm.jobs.engine_protocol import ModelInfo
-from podllm.jobs.input.sampling import CASTS, OTHER_NAMES, SAMPLING_NAMES, read_sampling
-from podllm.jobs.input.structured import OLD_SPELLINGS, read_constraint
-from podllm.jobs.openai import routes
+from podllm.jobs.sampling import CASTS, OTHER_NAMES, SAMPLING_NAMES, read_sampling
+from podllm.jobs.structured import OLD_SPELLINGS, read_constraint
 
 LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 # vLLM's models would read `true` as 1 here, or pass on a number that the sampler cannot hold.
@@ -29,6 +30,23 @@ _ROUTES_OWN_NAMES = {
     "stop": "stop_sequences",
     "extra_args": "vllm_xargs",
 }
+_RENAMED = {
+    routes.RESPONSES: {"max_tokens": "max_output_tokens", "logprobs": "top_logprobs"},
+    routes.MESSAGES: {"stop": "stop_sequences"},
+}
+NATIVE_NAMES = {
+    name: native for renamed in _RENAMED.values() for native, name in renamed.items()
+} | {"vllm_xargs": "extra_args"}
+"""The native name of each field that some route calls otherwise."""
+
+
+def to_route_fields(parameters: Mapping[str, Any], route: str) -> dict[str, Any]:
+    """Translate native sampling parameters to the fields of `route`. Other keys pass unchanged."""
+    names = _RENAMED.get(route, {}) | {"extra_args": "vllm_xargs"}
+    fields = {names.get(name, name): value for name, value in parameters.items()}
+    if route == routes.CHAT and type(count := fields.get("logprobs")) is int:
+        fields |= {"logprobs": True, "top_logprobs": count}
+    return fields
 
 
 def settle_parameters(body: dict[str, Any], route: str, model: ModelInfo) -> None:

@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from podllm.config import Settings
+from podllm.jobs import limits, routes
 from podllm.jobs.caller import HEADERS_FIELD, Caller
-from podllm.jobs.input import limits
-from podllm.jobs.input.shape import BODY_NAMES, ROUTE_NAMES, Shape, first_of
-from podllm.jobs.openai import routes
-from podllm.jobs.views.answers import answer_texts
-from podllm.jobs.views.prompts import PromptView, native_prompts, route_prompts
-from podllm.jobs.views.text import TextView
+from podllm.jobs.prompts import PromptView, native_prompts, route_prompts
+from podllm.jobs.shape import BODY_NAMES, ROUTE_NAMES, JobShape, first_of
+from podllm.jobs.texts import TextView
+from podllm.jobs.wrap.chunks import answer_texts
 
 _DEFAULTS = Settings()
 
@@ -35,7 +34,7 @@ class JobView(dict[str, Any]):
     @property
     def route(self) -> str | None:
         """The route that an OpenAI job names, and None for a native job."""
-        if not Shape.of(self.get("input"), self._settings).names_route:
+        if not JobShape.of(self.get("input"), self._settings).names_route:
             return None
         return str(first_of(self["input"], ROUTE_NAMES) or routes.CHAT)
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from podllm.errors import InvalidRequest
+from podllm.jobs import routes, sse
 from podllm.jobs.engine_protocol import ModelInfo
-from podllm.jobs.input.sampling import CASTS, GREEDY_BELOW
-from podllm.jobs.openai import routes, sse
+from podllm.jobs.sampling import CASTS, GREEDY_BELOW
 
 Body = dict[str, Any]
 

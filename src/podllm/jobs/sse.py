@@ -1,17 +1,18 @@
-"""Server-sent events, as the OpenAI routes write them."""
+"""Reads and writes server-sent events, as the OpenAI routes use them."""
 
-import json
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable
 from contextlib import aclosing
 from typing import Any
+
+import msgspec
 
 from podllm.jobs.service import encode_chunk
 
 DONE = "data: [DONE]\n\n"
 
 
-async def split(body: AsyncIterator[bytes]) -> AsyncGenerator[str, None]:
-    """Whole events, each with its closing blank line."""
+async def split(body: AsyncIterable[bytes]) -> AsyncGenerator[str, None]:
+    """Cut a response's body into whole events, each with its closing blank line."""
     rest = b""
     async for piece in body:
         *events, rest = (rest + piece).split(b"\n\n")
@@ -20,9 +21,14 @@ async def split(body: AsyncIterator[bytes]) -> AsyncGenerator[str, None]:
 
 
 def parse(event: str) -> Any:
-    """The event's data, or None for a comment and for [DONE]."""
+    """Return an event's data, or None for a comment and for [DONE]. Raises `ValueError`."""
     data = "\n".join(line[5:] for line in event.split("\n") if line.startswith("data:")).strip()
-    return json.loads(data) if data and data != "[DONE]" else None
+    return msgspec.json.decode(data) if data and data != "[DONE]" else None
+
+
+def parse_all(text: str) -> list[Any]:
+    """Return the data of each event in a text of whole events."""
+    return [data for event in text.split("\n\n") if (data := parse(event)) is not None]
 
 
 async def parsed(events: AsyncGenerator[str, None]) -> AsyncGenerator[Any, None]:
@@ -32,11 +38,8 @@ async def parsed(events: AsyncGenerator[str, None]) -> AsyncGenerator[Any, None]
                 yield data
 
 
-def parse_all(text: str) -> list[Any]:
-    return [data for event in text.split("\n\n") if (data := parse(event)) is not None]
-
-
 def encode(data: Any, *, named: bool) -> str:
+    """Write one event. A `named` one is called after its data's `type`."""
     name = data.get("type") if named and isinstance(data, dict) else None
     return (f"event: {name}\n" if name else "") + f"data: {encode_chunk(data).decode()}\n\n"
 

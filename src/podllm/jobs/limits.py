@@ -79,7 +79,9 @@ def check_text_size(name: str, value: Any, model: ModelInfo, bytes_per_token: in
     most = _most_text(model, bytes_per_token)
     if (size := sum(len(text.encode(errors="replace")) for text in _texts(value))) > most:
         detail = f"{name} has {size:,} bytes of text, and at most {most:,} are tokenized at once."
-        raise InvalidRequest(in_clients_words(f"{detail} Shorten it, or split it.", model), name)
+        raise InvalidRequest(
+            context_length_message(f"{detail} Shorten it, or split it.", model), name
+        )
 
 
 def check_prompt_logprobs(name: str, count: int, max_result_bytes: int) -> None:
@@ -136,10 +138,10 @@ def check_could_fit(field: str, prompt: Any, model: ModelInfo, keep_last: int | 
 def too_long(field: str, tokens: str, model: ModelInfo) -> InvalidRequest:
     detail = f"{field} is too long: {tokens} tokens, and the answer needs room too."
     advice = "Shorten it, or set truncate_prompt_tokens."
-    return InvalidRequest(in_clients_words(f"{detail} {advice}", model), field)
+    return InvalidRequest(context_length_message(f"{detail} {advice}", model), field)
 
 
-def in_clients_words(detail: str, model: ModelInfo) -> str:
+def context_length_message(detail: str, model: ModelInfo) -> str:
     """Clients know this error by its words: LangChain by the first, LiteLLM by the second."""
     context = "This model's maximum context length is"
     if not detail.startswith(context):

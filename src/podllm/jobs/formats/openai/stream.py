@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from podllm.jobs.engine_protocol import HeldStep, JobScope
-from podllm.jobs.openai.merging import merged
+from podllm.jobs.formats.openai.merging import merged
 from podllm.jobs.service import MAX_CHUNK_BYTES
 from podllm.jobs.stream import Backlog
 

@@ -6,11 +6,11 @@ from contextlib import AsyncExitStack
 from typing import Any, Protocol
 
 from podllm.errors import ServerError
-from podllm.jobs.input.shape import Shape
-from podllm.jobs.openai import sse
+from podllm.jobs import sse
 from podllm.jobs.service import Job
-from podllm.jobs.views.answers import SentTexts
-from podllm.jobs.views.job import JobView, were_texts_read
+from podllm.jobs.shape import JobShape
+from podllm.jobs.wrap.chunks import SentTexts
+from podllm.jobs.wrap.view import JobView, were_texts_read
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ Chunks = AsyncGenerator[Any, None]
 
 
 async def wrapped(
-    wrap: Wrap, job: JobView, shape: Shape, answer: Callable[[Job], Chunks]
+    wrap: Wrap, job: JobView, shape: JobShape, answer: Callable[[Job], Chunks]
 ) -> Chunks:
     """Yield what the wrap yields: as SSE events for an OpenAI stream, else as chunks."""
     # A wrap that raises or returns early leaves its generators open, and the engine busy.

@@ -4,7 +4,7 @@ from typing import Any
 
 from podllm.errors import InvalidRequest
 from podllm.jobs.engine_protocol import ModelInfo
-from podllm.jobs.openai.routes import CHAT, MESSAGES, RESPONSES
+from podllm.jobs.routes import CHAT, MESSAGES, RESPONSES
 
 _FORCING = ("required", "any", "function", "tool", "custom")
 """The kinds of `tool_choice` that force a call, in OpenAI's and Anthropic's words."""

@@ -9,7 +9,7 @@ from podllm.errors import InvalidRequest
 from podllm.fields import casts
 from podllm.fields.casts import FLAG, OBJECT, TEXT, TOKEN_IDS, Cast, list_of, number, whole
 from podllm.fields.names import Fields, unknown_name
-from podllm.jobs.input.structured import SPELLINGS, read_constraint
+from podllm.jobs.structured import SPELLINGS, read_constraint
 
 MAX_STOP_STRINGS = 64
 GREEDY_BELOW = 1e-5  # vLLM's own threshold.

@@ -9,15 +9,14 @@ from typing import Any
 from podllm.config import Settings
 from podllm.errors import InvalidRequest, PodllmError, ServerError, read_error
 from podllm.fields.casts import show
+from podllm.jobs import limits, routes, sse
 from podllm.jobs.engine_protocol import Engine, JobScope, Response, current_job
-from podllm.jobs.input import limits
-from podllm.jobs.input.request import Batching
-from podllm.jobs.openai import routes, sse
-from podllm.jobs.openai.functions import function_call_events, to_function_call
-from podllm.jobs.openai.parameters import LENGTHS
-from podllm.jobs.openai.request import RouteCall
-from podllm.jobs.openai.samples import Copies
-from podllm.jobs.openai.stream import JoinedEvents, MergedSteps
+from podllm.jobs.formats.native.input import Batching
+from podllm.jobs.formats.openai.functions import function_call_events, to_function_call
+from podllm.jobs.formats.openai.parameters import LENGTHS
+from podllm.jobs.formats.openai.request import RouteCall
+from podllm.jobs.formats.openai.samples import Copies
+from podllm.jobs.formats.openai.stream import JoinedEvents, MergedSteps
 from podllm.jobs.service import check_result_size
 from podllm.jobs.stream import Stream
 from podllm.system import strict_json
@@ -145,7 +144,7 @@ class OpenAIAnswer:
             field = "messages" if "messages" in self._call.body else "prompt"
             return limits.too_long(field, f"{model.context:,}", model)
         if _TOO_LONG.search(error.message[:300]):
-            return InvalidRequest(limits.in_clients_words(error.message, model), error.param)
+            return InvalidRequest(limits.context_length_message(error.message, model), error.param)
         return InvalidRequest(error.message, error.param, 400 if code == 501 else code)
 
 

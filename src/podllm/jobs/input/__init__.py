@@ -1,1 +1,0 @@
-"""Reading a job's input: casts, limits, and the type table of sampling parameters."""
