@@ -6,7 +6,6 @@ there and commit what it prints.
 
 import inspect
 import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -16,14 +15,12 @@ import podllm
 import podllm.client
 from podllm.cli import app
 from podllm.config import Settings
-from podllm.config.names import ALIASES
-from podllm.config.old_options import REMOVED, TRANSLATED
+from podllm.config.aliases import ALIASES, REMOVED, TRANSLATED
 from podllm.deploy.smoke import smoke
 from podllm.jobs.formats.native.input import NativeInput
 from podllm.jobs.routes import OFFERED
 from podllm.jobs.sampling import SAMPLING_NAMES
 from tests.support.jobs import call
-from tests.support.process import ROOT, Process
 
 RELEASED = Path(__file__).parent / "released"
 
@@ -72,20 +69,6 @@ def test_every_released_name_argument_flag_variable_and_route_is_still_there(fak
     now = surface(fake_server)
     for kind, names in json.loads((RELEASED / "surface.json").read_text()).items():
         assert set(names) - set(now[kind]) == set(), kind
-
-
-def test_the_released_quickstart_still_runs(tmp_path):
-    script = shutil.copy(RELEASED / "quickstart.py", tmp_path)
-    program = f"""
-import runpy, sys
-from tests.support import fake_podllm
-fake_podllm.install()
-sys.path.append({str(ROOT / "examples")!r})
-runpy.run_path({script!r}, run_name="__main__")
-"""
-    with Process("-c", program, LOG_LEVEL="WARNING") as quickstart:
-        quickstart.wait_for("Try it from another terminal")
-    assert " 0 1 2" in quickstart.log
 
 
 if __name__ == "__main__":

@@ -7,13 +7,14 @@ from functools import partial
 from importlib import import_module
 
 from builder.check_gpu import REPORT
+from podllm.config import Config
 from podllm.engine.start.report import make_report
 from podllm.system.processes import in_fork
 
 
 def _check(variables: dict[str, str]) -> object:
     os.environ.update(variables)
-    return make_report(os.environ)
+    return make_report(Config(os.environ))
 
 
 if __name__ == "__main__":

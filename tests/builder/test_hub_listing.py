@@ -8,7 +8,7 @@ import requests
 
 from builder.tools import ROOT, pins_file
 from podllm.config import Settings
-from podllm.config.names import main_name
+from podllm.config.aliases import main_name
 from tests.support.models import SMOL
 from tests.support.process import Process
 

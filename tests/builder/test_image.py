@@ -10,7 +10,7 @@ import pytest
 
 from builder.tools import ROOT, get_uv, pins_file
 from podllm.config import baked
-from podllm.config.names import main_name
+from podllm.config.aliases import main_name
 from podllm.deploy import stock_image
 from tests.models.samples import MODEL
 from tests.support.environment import child_environment

@@ -13,7 +13,7 @@ import pytest
 
 from podllm import Generator, InvalidRequest, ServerError, StartupError, generate
 from podllm.client import LocalEngine
-from podllm.config import with_options
+from podllm.config import Config, with_options
 from podllm.start.local_child import private_channels
 from tests.client.watching import FAKE_CHILD, LocalChild
 from tests.support.fake_engine import counted
@@ -69,7 +69,7 @@ def test_the_child_is_private_and_close_leaves_nothing(fake_child, monkeypatch, 
     ],
 )
 def test_only_an_engine_on_several_machines_listens_on_the_network(options, on_loopback):
-    channels = private_channels(with_options({}, options), "/private")
+    channels = private_channels(Config(with_options({}, options)), "/private")
     assert channels["VLLM_RPC_BASE_PATH"] == "/private"
     assert ({"VLLM_HOST_IP", "GLOO_SOCKET_IFNAME"} <= channels.keys()) is on_loopback
 

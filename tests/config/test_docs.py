@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from podllm.config import Findings, Settings
-from podllm.config.names import ALIASES, main_name, variables
-from podllm.config.values import as_text
+from podllm.config import Config, Findings, Settings
+from podllm.config.aliases import ALIASES, main_name, variables
+from podllm.fields.values import as_text
 
 ROOT = Path(__file__).parents[2]
 PAGE, EXAMPLE = ROOT / "docs/configuration.md", ROOT / ".env.example"
@@ -53,7 +53,7 @@ def test_the_page_gives_every_other_name():
 
 def test_the_example_changes_nothing_when_all_of_it_is_uncommented():
     environ, findings = dict(re.findall(r"^#(\w+)=(.*)", EXAMPLE.read_text(), re.M)), Findings()
-    read, defaults = Settings.from_env(environ, findings), Settings.from_env({}, findings)
+    read, defaults = Config(environ, findings).settings, Config({}, findings).settings
     assert (read.model_dump(), findings) == (defaults.model_dump(), Findings())
 
 

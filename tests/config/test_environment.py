@@ -2,8 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from podllm.config import environment, read_environment
-from podllm.config.environment import export
+from podllm.config import Config, environment, read_environment, resolve
 from podllm.errors import StartupError
 
 SAVED = """\
@@ -71,11 +70,13 @@ def test_a_line_that_sets_nothing_is_refused_by_number_alone(dotenv, line):
     assert "hush" not in refusal.value.message
 
 
-def test_libraries_see_the_file_and_tidied_values(dotenv):
+def test_libraries_see_the_file_and_tidied_values(dotenv, monkeypatch):
+    monkeypatch.setattr(resolve, "os", environment.os)
     process = environment.os.environ
     process.update(HF_HOME='"/cache"', VLLM_PORT="", VLLM_ATTENTION="None", OTHER="'kept'")
-    export({"CUDA_VISIBLE_DEVICES": "1", "ROOT": "/other"}, hf_token="from-arguments")
-    assert process == {
+    arguments = {"VLLM_EXTRA_ARGS": "--hf-token from-arguments"}
+    Config({"CUDA_VISIBLE_DEVICES": "1", "ROOT": "/other", **arguments}).export()
+    assert process == arguments | {
         "ROOT": "/data",
         "HF_HOME": "/cache",
         "OTHER": "'kept'",

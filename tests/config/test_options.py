@@ -2,13 +2,13 @@ import json
 
 import pytest
 
-from podllm.config import Findings, read_options, with_options
-from podllm.config.values import read_adapters
+from podllm.config import Config, Findings, with_options
+from podllm.fields.values import read_adapters
 
 
 def read(**environ):
-    findings = Findings()
-    return read_options(environ, findings), findings
+    config = Config(environ)
+    return config, config.findings
 
 
 @pytest.fixture

@@ -3,12 +3,12 @@ import sys
 
 import pytest
 
-from podllm.config import Findings, Settings, settings
+from podllm.config import Config, Findings, resolve
 
 
 def read(**environ):
-    findings = Findings()
-    return Settings.from_env(environ, findings), findings
+    config = Config(environ)
+    return config.settings, config.findings
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_the_first_chunk_cannot_be_larger_than_the_largest():
 
 
 def test_the_volume_is_the_base_path_only_where_it_exists(tmp_path, monkeypatch):
-    monkeypatch.setattr(settings, "RUNPOD_VOLUME", str(tmp_path / "volume"))
+    monkeypatch.setattr(resolve, "RUNPOD_VOLUME", str(tmp_path / "volume"))
     assert read()[0].model_base_path is None
     (tmp_path / "volume").mkdir()
     assert read()[0].model_base_path == str(tmp_path / "volume")
@@ -76,7 +76,7 @@ def test_the_volume_is_the_base_path_only_where_it_exists(tmp_path, monkeypatch)
 
 def test_reading_settings_loads_nothing_heavy():
     program = (
-        "import sys; from podllm.config import *; Settings.from_env({}, Findings()); "
+        "import sys; from podllm.config import *; Config({}); "
         "print({'vllm', 'torch', 'huggingface_hub'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

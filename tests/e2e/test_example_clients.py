@@ -94,6 +94,9 @@ def test_quickstarts_that_begin_together_each_get_a_port_and_end_when_the_start_
 )
 def test_serve_supplies_its_default_model_only_where_none_is_named(monkeypatch, environ, added):
     monkeypatch.setattr("podllm.start.boot.read_environment", environ.copy)
-    with mock.patch("podllm.start.boot.serve") as serve:
+    with (
+        mock.patch("podllm.start.boot.Startup") as startup,
+        mock.patch("podllm.start.boot.serve_http"),
+    ):
         podllm.serve(SMOL)
-    assert serve.call_args.args[0] == environ | added
+    assert startup.call_args.args[0].environ == environ | added

@@ -1,6 +1,6 @@
 import pytest
 
-from podllm.config import Findings, Settings
+from podllm.config import Config, Findings
 from tests.endpoint.rig import open_rig
 
 PAGE = {"Origin": "http://localhost:5173", "Sec-Fetch-Site": "same-site"}
@@ -37,8 +37,8 @@ async def test_another_page_is_told_of_the_setting(key):
 
 def test_origins_are_read_as_a_browser_writes_them():
     given = {"ALLOWED_ORIGINS": "https://App.example.com:443/, http://localhost:8080"}
-    origins = Settings.from_env(given, Findings()).allowed_origins
+    origins = Config(given).settings.allowed_origins
     assert origins == ("https://app.example.com", "http://localhost:8080")
     for wrong in ("localhost:5173", "https://*.example.com", "https://example.com/app"):
-        Settings.from_env({"ALLOWED_ORIGINS": wrong}, findings := Findings())
+        Config({"ALLOWED_ORIGINS": wrong}, findings := Findings())
         assert "ALLOWED_ORIGINS must be origins such as" in findings.errors[0]

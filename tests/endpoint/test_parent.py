@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from podllm.config import Settings
+from podllm.config import Config, with_options
 from podllm.endpoint import Address, Endpoint
 from podllm.endpoint.process.parent import media_hosts
 from podllm.errors import ServerError, StartupError
@@ -28,7 +28,7 @@ def start(caplog):
     def start(address=ANY_PORT, **settings):
         """Yield the endpoint, a client of it, and its process."""
         before = set(psutil.Process().children())
-        with Endpoint(address, Settings(**settings), {}) as endpoint:
+        with Endpoint(address, Config(with_options({}, settings))) as endpoint:
             (child,) = set(psutil.Process().children()) - before
             assert caplog.messages[0] == f"Listening on {endpoint.url}"
             transport = httpx.HTTPTransport(uds=address.socket_path)
@@ -110,7 +110,7 @@ def test_a_unix_socket_has_no_size_limit_and_keeps_no_result_once_read(start, tm
     ],
 )
 def test_webhook_hosts_are_the_allowed_media_domains(environ):
-    assert media_hosts(environ) == ["a.test", "b.test"]
+    assert media_hosts(Config(environ)) == ["a.test", "b.test"]
 
 
 def test_a_port_in_use_is_named(start):

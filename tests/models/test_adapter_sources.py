@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from podllm import InvalidRequest, ServerError
-from podllm.config import Findings, Settings
+from podllm.config import Config, Findings
 from podllm.models.adapter_copy import NO_ROOM, AdapterCopy
 from podllm.models.adapter_sources import AdapterSources
 from tests.support.adapters import make_adapter
@@ -14,7 +14,7 @@ ADAPTER = {"adapter_config.json": b"{}", "adapter_model.safetensors": safetensor
 
 
 def test_a_single_repository_is_not_a_source():
-    Settings.from_env({"LORA_SOURCES": "org/sql"}, findings := Findings())
+    Config({"LORA_SOURCES": "org/sql"}, findings := Findings())
     assert "LORA_MODULES" in findings.errors[0]
 
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from podllm.config import Findings, Settings, read_options
+from podllm.config import Config
 from podllm.models import cache, locate
 from podllm.models.refs import ModelRef, Role
 from tests.models.samples import MODEL, SMALL, WEIGHTS, folder_in, write_files
@@ -25,9 +25,7 @@ def test_places_are_searched_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "usual"))
     monkeypatch.chdir(tmp_path)
     environ = {"BAKED_MODEL_PATH": "image", "MODEL_BASE_PATH": "base", "DOWNLOAD_DIR": "chosen"}
-    places = locate.CacheDirs.of(
-        Settings.from_env(environ, Findings()), read_options(environ, Findings())
-    )
+    places = locate.CacheDirs.of(Config(environ).settings, environ["DOWNLOAD_DIR"])
     caches = ["runpod/huggingface-cache/hub", "base/huggingface-cache/hub", "base", "chosen"]
     copies = [write_files(tmp_path / "Org/Model", MODEL)]
     copies += [put_in_cache(tmp_path / name) for name in ("image", *caches, "usual")]
@@ -180,7 +178,7 @@ def test_a_baked_model_is_found_with_no_settings_and_no_hub(hub, download, tmp_p
     hub.outage = 504
     assert folder_in(download(MODEL_NAME="")) == folder
     other = {"BAKED_MODEL_PATH": str(tmp_path / "image"), "MODEL_NAME": "org/other"}
-    assert read_options(other, Findings()).text("revision") is None
+    assert Config(other).text("revision") is None
 
 
 def test_a_rate_limit_is_waited_out_as_the_hub_asks(hub, download):

@@ -14,8 +14,8 @@ from tests.support.fake_engine import FakeEngine
 
 
 @contextmanager
-def _open_fake(settings, environ, findings, clock, host_checked):
-    findings.raise_errors()
+def _open_fake(config, clock, host_checked):
+    config.findings.raise_errors()
     host_checked()
     with clock.phase("engine"):
         if gate := os.environ.get("FAKE_LOAD_GATE"):

@@ -12,7 +12,7 @@ from pathlib import Path
 import uvloop
 
 from podllm import worker
-from podllm.config import Findings, Settings
+from podllm.config import Config
 from podllm.errors import InvalidRequest, ServerError, StartupError
 from podllm.jobs.room import Room
 from podllm.jobs.service import Delivery, Reply
@@ -96,7 +96,7 @@ def main(*arguments):
         module, constant = name.split(".")
         assert hasattr(getattr(worker, module), constant)
         setattr(getattr(worker, module), constant, float(value))
-    settings = Settings.from_env(os.environ, Findings())
+    settings = Config(os.environ).settings
     configure_logging(settings.log_level, os.environ)
     queue = worker.RunPodQueue.from_env(os.environ)
     if cause := os.environ.get("SCRIPTED_FAILURE"):

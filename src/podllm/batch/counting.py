@@ -9,8 +9,6 @@ from podllm.batch.options import BatchOptions
 from podllm.batch.preview import turns_of
 from podllm.batch.reading.records import Row
 from podllm.batch.reading.template import as_text
-from podllm.config import Findings, Settings
-from podllm.config.environment import export
 from podllm.errors import InvalidRequest, StartupError
 from podllm.system.text import read_text
 
@@ -81,12 +79,11 @@ def _load_tokenizer(options: BatchOptions) -> Any:
     from podllm.models.locate import CacheDirs, keep_found, locate_all
     from podllm.models.refs import Role, list_model_refs
 
-    findings, given = Findings(), options.engine_settings()
-    export(options.environ, given.text("hf_token"))
-    caches = CacheDirs.of(Settings.from_env(options.environ, findings), given)
-    refs = [
-        ref for ref in list_model_refs(given, findings) if ref.role in (Role.MODEL, Role.TOKENIZER)
-    ]
+    given = options.engine_settings()
+    findings = given.findings
+    given.export()
+    caches = CacheDirs.of(given.settings, given.text("download_dir"))
+    refs = [ref for ref in list_model_refs(given) if ref.role in (Role.MODEL, Role.TOKENIZER)]
     found = keep_found(locate_all(refs[-1:], caches), findings)
     findings.raise_errors()
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from podllm import config
 from podllm.batch import sources
 from podllm.batch.job_defaults import JobDefaults
 from podllm.batch.output.table import Layout
@@ -17,7 +16,7 @@ from podllm.batch.reading.records import JOB_OPTIONS, RowReader
 from podllm.batch.reading.template import Template
 from podllm.client.sampling_params import not_overridden
 from podllm.client.schema import Schema
-from podllm.config.options import Options
+from podllm.config import Config, with_options
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import FLAG, OBJECT, TEXT, Cast, whole
 from podllm.fields.names import one_edit_away
@@ -83,11 +82,9 @@ class BatchOptions:
         # With a single job the engine would run dry as each one ends.
         return max(self.window // self.batch_size, min(self.window, 2))
 
-    def engine_settings(self) -> Options:
+    def engine_settings(self) -> Config:
         """As the engine will read them. It is the one to report what is wrong with them."""
-        return config.read_options(
-            config.with_options(self.environ, self.engine), config.Findings()
-        )
+        return Config(with_options(self.environ, self.engine))
 
 
 def read_options(

@@ -10,7 +10,7 @@ from podllm.batch.options import ENGINE_OPTIONS, BatchOptions
 from podllm.batch.reading.columns import find_column
 from podllm.batch.reading.records import Row
 from podllm.batch.reading.template import as_text
-from podllm.config.names import main_name
+from podllm.config.aliases import main_name
 from podllm.system.logs import HIDDEN
 
 _LONGEST_EXAMPLE, _LONGEST_VALUE = 600, 100

@@ -9,9 +9,9 @@ from typing import Any
 from podllm.batch.reading.columns import folded
 from podllm.batch.reading.json_files import find_lmflow_type, scan
 from podllm.batch.reading.records import JOB_OPTIONS
-from podllm.config.values import clean, means_unset
 from podllm.fields.casts import FLAG, OBJECT
 from podllm.fields.names import Fields
+from podllm.fields.values import clean, means_unset
 from podllm.jobs.sampling import OTHER_NAMES, SAMPLING_NAMES
 
 _OTHER_NAMES = {

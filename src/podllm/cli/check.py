@@ -13,14 +13,14 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check the settings and the model without loading weights. Exit 2 on any problem."""
-    from podllm.config import read_environment
+    from podllm.config import Config, read_environment
     from podllm.engine.start.report import make_report
     from podllm.system.logs import configure_logging
 
     environ = read_environment()
     configure_logging("ERROR", environ)
     with redirect_stdout(sys.stderr):
-        report = make_report(environ)
+        report = make_report(Config(environ))
     print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
     if report["errors"]:
         raise typer.Exit(2)

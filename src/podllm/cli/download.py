@@ -19,20 +19,19 @@ def download(
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
-    from podllm.config import Findings, Settings, baked, read_environment, read_options
-    from podllm.config.environment import export
+    from podllm.config import Config, baked, read_environment
     from podllm.models.download import Download, check_disk
     from podllm.models.locate import CacheDirs, keep_found, locate_all
     from podllm.models.refs import list_model_refs
     from podllm.system.logs import hide_secrets
 
-    environ, findings = read_environment(), Findings()
-    settings, options = Settings.from_env(environ, findings), read_options(environ, findings)
-    export(environ, options.text("hf_token"))
+    config = Config(read_environment())
+    settings, findings = config.settings, config.findings
+    config.export()
     hide_secrets()
-    refs = list_model_refs(options, findings)
+    refs = list_model_refs(config)
     image = Path(settings.baked_model_path).expanduser()
-    caches = replace(CacheDirs.of(settings, options), verify=verify)
+    caches = replace(CacheDirs.of(settings, config.text("download_dir")), verify=verify)
     if bake:
         caches = replace(caches, searched=[image], targets=[image])
     found = keep_found(locate_all(refs, caches), findings)
@@ -50,6 +49,6 @@ def download(
             task = bar.add_task("Weights", total=weights.total)
             weights.wait(lambda done: bar.update(task, completed=done))
     if bake:
-        baked.record(image, filter(None, map(options.get, baked.RECORDED)))
+        baked.record(image, filter(None, map(config.get, baked.RECORDED)))
     for resolved in found:
         typer.echo(f"{resolved.ref} is in {resolved.folder}")

@@ -32,7 +32,7 @@ def plan(
     """Estimate which of RunPod's GPUs hold a model, and what they cost. Downloads no weights."""
     import asyncio
 
-    from podllm.config import Findings, read_environment
+    from podllm.config import Config, Findings, read_environment
     from podllm.deploy.needs import read_needs
     from podllm.deploy.plan import Plan
     from podllm.deploy.pools import read_catalog
@@ -41,7 +41,8 @@ def plan(
 
     environ, findings = read_environment(), Findings()
     hide_secrets(environ)
-    needs = read_needs(with_setting(environ, "model", model), context, concurrency or 1, findings)
+    config = Config(with_setting(environ, "model", model), findings)
+    needs = read_needs(config, context, concurrency or 1)
     made = Plan(needs, asyncio.run(read_catalog(environ, findings)))
     if as_json:
         print_json(made.as_json() | {"warnings": findings.warnings})

@@ -16,10 +16,11 @@ def serve(
     ] = None,
 ) -> None:
     """Serve RunPod's client API and the OpenAI routes on this machine."""
-    from podllm.config import read_environment
+    from podllm.config import Config, read_environment
     from podllm.endpoint import Address
     from podllm.jobs.wrap.loading import WrapFile
     from podllm.start import boot
 
     loaded = None if wrap is None else WrapFile.find(wrap).load()
-    boot.serve(read_environment(), Address(host, port, no_auth=no_auth), wrap=loaded)
+    start = boot.Startup(Config(read_environment()), loaded)
+    boot.serve_http(start, Address(host, port, no_auth=no_auth))

@@ -1,8 +1,8 @@
-"""The environment, read into podllm's settings; finding the model's files."""
+"""The environment, resolved into one `Config`."""
 
 from podllm.config.environment import read_environment
 from podllm.config.findings import Findings
-from podllm.config.options import read_options, with_options
+from podllm.config.resolve import Config, with_options
 from podllm.config.settings import Settings
 
-__all__ = ["Findings", "Settings", "read_environment", "read_options", "with_options"]
+__all__ = ["Config", "Findings", "Settings", "read_environment", "with_options"]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from podllm.config.names import variables
+from podllm.config.aliases import variables
 from podllm.config.raw import Origin, RawSetting
 
 DEFAULT_PATH = "/opt/podllm/baked"

@@ -3,21 +3,18 @@
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 
 from dotenv.main import resolve_variables
 from dotenv.parser import parse_stream
 
-from podllm.config.values import clean, means_unset
 from podllm.errors import StartupError
 from podllm.system.text import UnreadableFile, read_text
 
 _NAME = re.compile(r"[A-Za-z_][\w.-]*")
 # Docker's --env-file takes NAME="{"a": 1}" as it stands, where a shell would want escapes.
 _INNER_QUOTES = re.compile(r"""(?:export\s+)?(\w+)\s*=\s*((["']).*\3)(?:\s+#.*)?""")
-_LIBRARY_PREFIXES = ("HF_", "HUGGING", "VLLM_")
 
 
 def read_environment() -> dict[str, str]:
@@ -46,16 +43,3 @@ def _assignments(text: str) -> Iterator[tuple[str, str]]:
             raise StartupError(f"Line {number} of .env must be NAME=value, with closed quotes.")
         elif binding.key and binding.value is not None:
             yield binding.key, binding.value
-
-
-def export(environ: Mapping[str, str], hf_token: str | None) -> None:
-    """Show `environ` to the libraries, which read the process's variables and forgive nothing."""
-    for name, value in environ.items():
-        with suppress(ValueError):  # The locale cannot spell it.
-            os.environ.setdefault(name, value)
-    if hf_token:
-        os.environ["HF_TOKEN"] = hf_token
-    for name in [name for name in os.environ if name.startswith(_LIBRARY_PREFIXES)]:
-        os.environ[name] = clean(os.environ[name])
-        if means_unset(os.environ[name]):
-            del os.environ[name]

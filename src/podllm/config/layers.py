@@ -10,10 +10,9 @@ import yaml
 
 from podllm.config.findings import Findings
 from podllm.config.raw import Origin, RawSetting
-from podllm.config.values import as_text, clean, means_unset
+from podllm.fields.flags import split_flags
+from podllm.fields.values import as_text, clean, means_unset
 from podllm.system.text import read_text
-
-_FLAG = re.compile(r"--?[A-Za-z]")
 
 
 def from_variables(environ: Mapping[str, str]) -> list[RawSetting]:
@@ -73,15 +72,9 @@ def from_extra_arguments(line: str, findings: Findings) -> list[RawSetting]:
         return []
     if words[:2] == ["vllm", "serve"]:
         words = words[2:]
-    groups: list[list[str]] = []
-    for word in words:
-        if _FLAG.match(word):
-            groups.append(re.sub(r"^-O(?=\w)", "-O=", word).split("=", 1))
-        elif groups:
-            groups[-1].append(word)
-        else:
-            groups.append(["--model", word])
-    return [_argument(flag, values) for flag, *values in groups]
+    words = [re.sub(r"^-O(?=\w)", "-O=", word) for word in words]
+    model, flags = split_flags(words, like_vllm=True)
+    return [_argument(*flag) for flag in ([("--model", model), *flags] if model else flags)]
 
 
 def _argument(flag: str, values: list[str]) -> RawSetting:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from podllm.config.names import ZERO_IS_UNSET
-from podllm.config.values import means_unset, read_scalar
+from podllm.config.aliases import ZERO_IS_UNSET
+from podllm.fields.values import json_or_text, means_unset
 
 _LONGEST_QUOTE = 120
 
@@ -35,7 +35,7 @@ class RawSetting:
     @property
     def unset(self) -> bool:
         return means_unset(self.text) or (
-            self.name in ZERO_IS_UNSET and not self.bare and read_scalar(self.text) == 0
+            self.name in ZERO_IS_UNSET and not self.bare and json_or_text(self.text) == 0
         )
 
     def refusal(self, wanted: object) -> str:

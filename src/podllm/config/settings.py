@@ -1,16 +1,18 @@
 """podllm's own settings."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Literal, Self, get_args, get_origin
+from collections.abc import Callable
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from podllm.config import baked
-from podllm.config.findings import Findings
-from podllm.config.names import main_name
-from podllm.config.options import read_options
-from podllm.config.values import read_adapter_sources, read_boolean, read_list, read_origins
+from podllm.fields.values import (
+    read_adapter_sources,
+    read_boolean,
+    read_choice,
+    read_list,
+    read_origins,
+)
 
 RUNPOD_VOLUME = "/runpod-volume"
 _OTHER_LEVELS = {"TRACE": "DEBUG", "WARN": "WARNING", "CRITICAL": "ERROR", "FATAL": "ERROR"}
@@ -101,52 +103,30 @@ class Settings(BaseModel):
     max_result_bytes: int = Field(default=10_000_000, ge=1)
     """Largest result, and largest backlog of a stream."""
 
-    @classmethod
-    def from_env(cls, environ: Mapping[str, str], findings: Findings) -> Self:
-        """A bad value goes to `findings` and keeps its default, so a worker can still report it."""
-        options = read_options(environ, findings)
-        values: dict[str, Any] = {}
-        if Path(RUNPOD_VOLUME).is_dir():
-            values["model_base_path"] = RUNPOD_VOLUME
-        for name in cls.model_fields:
-            if given := options.get(main_name(name)):
-                try:
-                    values[name] = cls._read(name, given.text)
-                except ValueError as wanted:
-                    findings.error(given.refusal(wanted))
-        settings = cls(**values)
-        if settings.default_min_batch_size > settings.default_batch_size:
-            findings.error(
-                f"{options.source('default_min_batch_size')} ({settings.default_min_batch_size}) "
-                f"must be at most DEFAULT_BATCH_SIZE ({settings.default_batch_size})."
-            )
-        return settings
 
-    @classmethod
-    def _read(cls, name: str, text: str) -> Any:
-        kind = cls.model_fields[name].annotation
-        if kind is bool:
-            return read_boolean(text)
-        if name == "allowed_routes":
-            return read_list(text)
-        if name == "allowed_origins":
-            return read_origins(text)
-        if name == "lora_sources":
-            return read_adapter_sources(text)
-        automatic = name == "max_concurrency"
-        if automatic and text.lower() == "auto":
-            return None
-        if get_origin(kind) is Literal:
-            word = _OTHER_LEVELS.get(text.upper(), text) if name == "log_level" else text
-            choices = {choice.lower(): choice for choice in get_args(kind)}
-            if word.lower() not in choices:
-                raise ValueError(f"one of {', '.join(get_args(kind))}")
-            return choices[word.lower()]
-        try:
-            return getattr(cls.model_validate({name: text}), name)
-        except ValidationError:
-            wanted = describe_number(kind, cls.model_fields[name].metadata)
-            raise ValueError(f"{wanted}, or auto" if automatic else wanted) from None
+_READERS: dict[str, Callable[[str], Any]] = {
+    "allowed_routes": read_list,
+    "allowed_origins": read_origins,
+    "lora_sources": read_adapter_sources,
+}
+
+
+def read_setting(name: str, text: str) -> Any:
+    """Parse the text of one of `Settings`' fields. Raises `ValueError`, saying what is wanted."""
+    kind = Settings.model_fields[name].annotation
+    if reader := read_boolean if kind is bool else _READERS.get(name):
+        return reader(text)
+    automatic = name == "max_concurrency"
+    if automatic and text.lower() == "auto":
+        return None
+    if get_origin(kind) is Literal:
+        word = _OTHER_LEVELS.get(text.upper(), text) if name == "log_level" else text
+        return read_choice(word, get_args(kind))
+    try:
+        return getattr(Settings.model_validate({name: text}), name)
+    except ValidationError:
+        wanted = describe_number(kind, Settings.model_fields[name].metadata)
+        raise ValueError(f"{wanted}, or auto" if automatic else wanted) from None
 
 
 def describe_number(kind: object, constraints: list[Any]) -> str:

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 
 from podllm.client.target import Target, find_target
-from podllm.config.names import hint
 from podllm.deploy.api import Api, Json, OutcomeUnknown
 from podllm.errors import InvalidRequest
+from podllm.fields.names import hint
 from podllm.system.logs import hide_secrets
 
 PATH = "/v2/serverless"

@@ -2,23 +2,19 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from podllm.config import Findings, Settings, read_options
-from podllm.config.environment import export
-from podllm.config.options import Options
-from podllm.config.values import read_boolean, read_object
+from podllm.config import Config, Findings
 from podllm.errors import InvalidRequest
+from podllm.fields.values import read_boolean, read_object
 from podllm.models.locate import CacheDirs
 from podllm.models.refs import ModelRef, Role, list_model_refs
-from podllm.models.shape import CannotSize, Config, Shape, kv_value_bytes
+from podllm.models.shape import CannotSize, ModelConfig, Shape, kv_value_bytes
 
 if TYPE_CHECKING:
     from podllm.models.shape_files import ModelFiles
-
-T = TypeVar("T")
 
 USUAL_CONTEXT = 8192
 _VLLM_MEMORY_SHARE = 0.92
@@ -50,20 +46,9 @@ class Needs:
     expert_parallel: bool = False
 
 
-def read_needs(
-    environ: Mapping[str, str], context: int | None, concurrency: int, findings: Findings
-) -> Needs:
-    settings, options = Settings.from_env(environ, findings), read_options(environ, findings)
-    refs = list_model_refs(options, findings)
-
-    def setting(name: str, read: Callable[[str], T]) -> T | None:
-        if given := options.get(name):
-            try:
-                return read(given.text)
-            except ValueError as wanted:
-                findings.error(given.refusal(wanted))
-        return None
-
+def read_needs(options: Config, context: int | None, concurrency: int) -> Needs:
+    findings, setting = options.findings, options.read
+    refs = list_model_refs(options)
     overrides = dict(setting("hf_overrides", read_object) or {})
     if scaling := setting("rope_scaling", read_object):
         overrides["rope_scaling"] = scaling
@@ -81,14 +66,14 @@ def read_needs(
     }
     findings.raise_errors()
 
-    found = _read_files(refs, environ, settings, options, findings)
+    found = _read_files(refs, options)
     described_by = next((ref for ref in found if ref.role is Role.CONFIG), next(iter(found)))
     try:
         shape = Shape.read(_overridden(found[described_by].config, overrides))
         longest = shape.longest_context
     except (ValueError, TypeError, AttributeError) as reason:
         raise CannotSize(f"{described_by} cannot be sized, because {reason}.") from None
-    if longest and not _may_be_longer(environ):
+    if longest and not _may_be_longer(options.environ):
         limit = f"{refs[0].name} takes at most {longest:,} tokens, unless ROPE_SCALING extends it."
         if context and context > longest:
             raise InvalidRequest(f"--context is {context:,}, and {limit}")
@@ -111,20 +96,14 @@ def read_needs(
     )
 
 
-def _read_files(
-    refs: list[ModelRef],
-    environ: Mapping[str, str],
-    settings: Settings,
-    options: Options,
-    findings: Findings,
-) -> dict[ModelRef, "ModelFiles"]:
-    export(environ, options.text("hf_token"))
+def _read_files(refs: list[ModelRef], options: Config) -> dict[ModelRef, "ModelFiles"]:
+    options.export()
     if os.environ.get("HF_TOKEN", "").startswith("{{"):
         del os.environ["HF_TOKEN"]  # It names one of RunPod's secrets, which only a worker gets.
     # Imported only now, because the hub's client reads its variables as it is imported.
     from podllm.models.shape_files import read_model_files
 
-    caches = CacheDirs.of(settings, options)
+    caches = CacheDirs.of(options.settings, options.text("download_dir"))
     # Dummy weights take as much room as real ones.
     real = [replace(ref, load_format=ref.load_format.replace("dummy", "auto")) for ref in refs]
     found = {}
@@ -134,7 +113,7 @@ def _read_files(
         except CannotSize as reason:
             if ref.role is not Role.ADAPTER:
                 raise
-            findings.warn(f"{reason.message} The estimate leaves it out.")
+            options.findings.warn(f"{reason.message} The estimate leaves it out.")
     return found
 
 
@@ -156,7 +135,7 @@ def _may_be_longer(environ: Mapping[str, str]) -> bool:
     return environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
 
 
-def _overridden(config: Config, overrides: Config) -> Config:
+def _overridden(config: ModelConfig, overrides: ModelConfig) -> ModelConfig:
     merged = dict(config)
     for key, value in overrides.items():
         is_part = key.endswith("_config") and isinstance(value, dict)
@@ -164,7 +143,7 @@ def _overridden(config: Config, overrides: Config) -> Config:
     return merged
 
 
-def _growth_at_load(config: Config, width: int, options: Options) -> float:
+def _growth_at_load(config: ModelConfig, width: int, options: Config) -> float:
     """Quantized files are loaded as they are. Others are cast, float32 to 16 bits by default."""
     if config.get("quantization_config") or config.get("quantization"):
         return 1
@@ -172,7 +151,7 @@ def _growth_at_load(config: Config, width: int, options: Options) -> float:
     return _QUANTIZED_AT_LOAD.get((options.text("quantization") or "").lower(), width) / stored
 
 
-def _warn_of_what_is_left_out(shape: Shape, options: Options, findings: Findings) -> None:
+def _warn_of_what_is_left_out(shape: Shape, options: Config, findings: Findings) -> None:
     if shape.has_recurrent_state:
         findings.warn("The estimate leaves out the state that this model's recurrent layers keep.")
     if options.get("lora_sources"):

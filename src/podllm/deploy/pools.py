@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from podllm.config import Findings
-from podllm.config.names import hint
 from podllm.deploy.api import Api, Json, has_account
 from podllm.errors import InvalidRequest, PodllmError
+from podllm.fields.names import hint
 
 MIN_CUDA = "13.0"
 """What vLLM's image needs of a host."""

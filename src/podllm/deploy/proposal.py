@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from podllm.config import Findings, Settings, read_options
-from podllm.config.names import variables
+from podllm.config import Config, Findings
+from podllm.config.aliases import variables
 from podllm.config.settings import RUNPOD_VOLUME
 from podllm.deploy import endpoints
 from podllm.deploy.api import Json
@@ -74,20 +74,22 @@ def propose(
 ) -> Proposal:
     given = with_setting({**environ, **choices.env}, "model", choices.model)
     given = with_setting(given, "max_model_len", choices.context)
-    settings = Settings.from_env(given, findings)
+    settings = Config(given, findings).settings
     if settings.max_concurrency and (choices.concurrency or 0) > settings.max_concurrency:
         given = with_setting(given, "max_concurrency", choices.concurrency)
-        settings = Settings.from_env(given, findings)
+        settings = Config(given, findings).settings
     findings.raise_errors()
     sent = settings_in(given)
     warn_of_local_things(environ, {**sent, **choices.env}, findings)
 
     plan = None
-    if read_options(sent, findings).get("model"):
+    if Config(sent, findings).get("model"):
         # Where --env names one of RunPod's secrets, this machine goes on using its own token.
         here = {name: environ[name] for name in environ if given.get(name, "").startswith("{{")}
         try:
-            needs = read_needs(given | here, choices.context, choices.concurrency or 1, findings)
+            needs = read_needs(
+                Config(given | here, findings), choices.context, choices.concurrency or 1
+            )
             plan = Plan(needs, catalog)
         except CannotSize as reason:
             findings.warn(reason.message)

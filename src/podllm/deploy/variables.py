@@ -7,11 +7,10 @@ from fnmatch import fnmatchcase
 from functools import cache
 from importlib import resources
 
-from podllm.config import Findings, Settings, read_options
-from podllm.config.names import main_name, variables
-from podllm.config.old_options import TRANSLATED
-from podllm.config.values import clean, means_unset
+from podllm.config import Config, Findings, Settings
+from podllm.config.aliases import TRANSLATED, main_name, variables
 from podllm.errors import InvalidRequest
+from podllm.fields.values import clean, means_unset
 
 _LIBRARIES = ("VLLM_*", "HF_ENDPOINT", "HF_HUB_*", "HF_XET_*", "RUNPOD_INIT_TIMEOUT")
 # These describe this machine, or guard its own servers.
@@ -54,7 +53,7 @@ def with_setting(environ: Mapping[str, str], name: str, value: object) -> dict[s
     spellings = variables(name)
     changed = {key: text for key, text in environ.items() if key not in spellings}
     changed[spellings[0]] = str(value)
-    winner = read_options(changed, Findings()).get(name)
+    winner = Config(changed).get(name)
     if winner and winner.text != clean(str(value)):
         raise InvalidRequest(f"{winner.source} would overrule {value}. Remove one of the two.")
     return changed

@@ -2,10 +2,10 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from podllm.config import Findings, Settings
+from podllm.config import Config
 from podllm.engine.start.clock import StartupClock
 from podllm.engine.start.quiet import hide_chatter
 from podllm.engine.start.start_method import StartMethod
@@ -15,16 +15,13 @@ from podllm.jobs.sampling import MAX_STOP_STRINGS
 
 @contextmanager
 def open_engine(
-    settings: Settings,
-    environ: Mapping[str, str],
-    findings: Findings,
-    clock: StartupClock,
-    host_checked: Callable[[], None],
+    config: Config, clock: StartupClock, host_checked: Callable[[], None]
 ) -> Iterator[Engine]:
     """Check the settings, fetch the model and load it. Raises `StartupError`.
 
     `host_checked` waits for the checks of the host, which run beside the imports.
     """
+    settings = config.settings
     hide_chatter(settings.log_level)
     # vLLM reads these as it is imported. They raise its routes' limits to ours.
     os.environ.setdefault("VLLM_MAX_STOP_STRINGS", str(MAX_STOP_STRINGS))
@@ -32,16 +29,14 @@ def open_engine(
         os.environ.setdefault(name, str(settings.max_sequences_per_job))
     # A SageMaker library that vLLM imports would read our LOG_LEVEL, and log needless warnings.
     os.environ.setdefault("SAGEMAKER_CONTAINER_LOG_LEVEL", "ERROR")
-    method = StartMethod(environ)
+    method = StartMethod(config.environ)
 
     from podllm.engine.start.prepare import prepare
     from podllm.engine.start.weights import Weights
 
     with Weights() as weights:
         with _collector_paused():
-            args = prepare(
-                settings, environ, findings, clock, weights, before_download=host_checked
-            )
+            args = prepare(config, clock, weights, before_download=host_checked)
             with clock.phase("import"):
                 from podllm.engine.start.load import load
         host_checked()

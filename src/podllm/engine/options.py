@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from podllm.config.names import variables
+from podllm.config.aliases import variables
 from podllm.config.raw import RawSetting
 
 

@@ -1,1 +1,1 @@
-"""Reading named values that a user wrote: casts, and hints for misspelt names."""
+"""Reading named values that a user wrote: text, flags, casts, and hints for misspelt names."""

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, GetCoreSchemaHandler, ValidationError
 from pydantic_core import CoreSchema
 
-from podllm.config.values import read_boolean
 from podllm.errors import InvalidRequest
+from podllm.fields.values import read_boolean
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -55,12 +55,18 @@ def read_model(model: type[Model], fields: Mapping[str, Any], typed: Mapping[str
     try:
         return model.model_validate(fields)
     except ValidationError as error:
-        faults = [
-            (".".join(typed.get(str(part), str(part)) for part in fault["loc"]), fault["msg"])
-            for fault in error.errors()[:10]
-        ]
-    message = "; ".join(f"{name} {why.removeprefix('Value error, ')}" for name, why in faults)
-    raise InvalidRequest(message, faults[0][0])
+        raise explain(error, typed) from None
+
+
+def explain(error: ValidationError, typed: Mapping[str, str] | None = None) -> InvalidRequest:
+    """Turn pydantic's errors into one sentence. Its `param` is the first bad field."""
+    names, sentences = [], []
+    for fault in error.errors()[:10]:
+        name = ".".join((typed or {}).get(str(part), str(part)) for part in fault["loc"])
+        why = fault["msg"].removeprefix("Value error, ")
+        names.append(name)
+        sentences.append(f"{name}{' ' if why.startswith('must ') else ': '}{why}" if name else why)
+    return InvalidRequest("; ".join(sentences), names[0])
 
 
 def show(value: Any) -> str:

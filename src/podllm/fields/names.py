@@ -1,10 +1,10 @@
 """Field names: one value per field however it is spelt, and hints for misspelt ones."""
 
+import difflib
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from podllm.config.names import nearest
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import show
 
@@ -29,6 +29,19 @@ class Fields:
             )
         self.values[name] = value
         self.typed.setdefault(name, typed)
+
+
+def nearest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:
+    """The known name that `name` is most like, if any is like enough."""
+    spellings = {other.lower(): other for other in known}
+    matches = difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=likeness)
+    return spellings[matches[0]] if matches else None
+
+
+def hint(name: str, known: Iterable[str]) -> str:
+    """A "Did you mean" to end a message with, or nothing."""
+    match = nearest(name, known)
+    return f" Did you mean {match}?" if match else ""
 
 
 def unknown_name(name: str, known: Collection[str], place: str) -> InvalidRequest:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from podllm.config.findings import Findings
-from podllm.config.options import Options
 from podllm.config.settings import RUNPOD_VOLUME, Settings
 from podllm.errors import StartupError
 from podllm.models import cache, checksums, files, storage
@@ -43,12 +42,12 @@ class CacheDirs:
     """Seconds for which a busy hub is waited for."""
 
     @classmethod
-    def of(cls, settings: Settings, options: Options) -> Self:
+    def of(cls, settings: Settings, download_dir: str | None) -> Self:
         from huggingface_hub import constants
 
         base = _paths(settings.model_base_path)
         volume = [path / _HUB_CACHE for path in base]
-        chosen, usual = _paths(options.text("download_dir")), Path(constants.HF_HUB_CACHE)
+        chosen, usual = _paths(download_dir), Path(constants.HF_HUB_CACHE)
         first = _paths(settings.baked_model_path, f"{RUNPOD_VOLUME}/{_HUB_CACHE}")
         searched, targets = [*first, *volume, *base, *chosen, usual], [*chosen, *volume, usual]
         return cls(searched, targets, settings.refresh_model, patience=settings.startup_timeout)

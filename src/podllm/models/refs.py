@@ -1,14 +1,12 @@
 """The repositories and folders that the settings name."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from urllib.parse import unquote
 
-from podllm.config.findings import Findings
-from podllm.config.options import Options
-from podllm.config.values import read_adapters, read_boolean, read_list, read_object
+from podllm.config import Config
+from podllm.fields.values import read_adapters, read_boolean, read_list, read_object
 
 _HUB_ADDRESS = re.compile(r"(?:https?://)?(?:huggingface\.co|hf\.co)/(.+?)(?:/tree/(.+?))?/?")
 
@@ -52,48 +50,41 @@ class ModelRef:
         return f"The {self.role.value} '{self.name}' ({self.source})"
 
 
-def list_model_refs(options: Options, findings: Findings) -> list[ModelRef]:
-    refs = _model_and_tokenizer(options, findings)
-    if config := options.get("hf_config_path"):
-        refs.append(ModelRef(Role.CONFIG, config.text, config.source))
-    if given := options.get("lora_modules"):
-        try:
-            paths = dict.fromkeys(adapter["path"] for adapter in read_adapters(given.text))
-            refs += [ModelRef(Role.ADAPTER, path, given.source) for path in paths]
-        except ValueError as reason:
-            findings.error(given.refusal(reason))
-    return refs + _draft(options, findings)
+def list_model_refs(config: Config) -> list[ModelRef]:
+    refs = _model_and_tokenizer(config)
+    if given := config.get("hf_config_path"):
+        refs.append(ModelRef(Role.CONFIG, given.text, given.source))
+    adapters = config.read("lora_modules", read_adapters) or ()
+    for path in dict.fromkeys(adapter["path"] for adapter in adapters):
+        refs.append(ModelRef(Role.ADAPTER, path, config.source("lora_modules")))
+    return refs + _draft(config)
 
 
-def _model_and_tokenizer(options: Options, findings: Findings) -> list[ModelRef]:
-    model = options.get("model")
+def _model_and_tokenizer(config: Config) -> list[ModelRef]:
+    model = config.get("model")
     if model is None or model.bare:
-        findings.error(
+        config.findings.error(
             "MODEL_NAME is not set. Set it to a Hugging Face model id, such as Qwen/Qwen3-8B, "
             "or to a folder."
         )
         return []
-    revision, tokenizer_revision = options.text("revision"), options.text("tokenizer_revision")
-    tokenizer = options.get("tokenizer") or model
+    revision, tokenizer_revision = config.text("revision"), config.text("tokenizer_revision")
+    tokenizer = config.get("tokenizer") or model
     shared = tokenizer.text == model.text and tokenizer_revision in (None, revision)
-    skips_tokenizer, ignored = False, []
-    with suppress(ValueError):  # vLLM's parser reports these.
-        skips_tokenizer = read_boolean(options.text("skip_tokenizer_init") or "false")
-        ignored = read_list(options.text("ignore_patterns") or "")
     refs = [
         ModelRef(
             Role.MODEL,
             model.text,
             model.source,
             revision,
-            options.source("revision"),
-            load_format=(options.text("load_format") or "auto").lower(),
-            ignore_patterns=tuple(ignored),
-            needs_tokenizer=shared and not skips_tokenizer,
+            config.source("revision"),
+            load_format=(config.text("load_format") or "auto").lower(),
+            ignore_patterns=tuple(config.read("ignore_patterns", read_list) or ()),
+            needs_tokenizer=shared and not config.read("skip_tokenizer_init", read_boolean),
         )
     ]
     if not shared:
-        pinned = tokenizer_revision, options.source("tokenizer_revision")
+        pinned = tokenizer_revision, config.source("tokenizer_revision")
         refs.append(
             ModelRef(
                 Role.TOKENIZER, tokenizer.text, tokenizer.source, *pinned, needs_tokenizer=True
@@ -102,16 +93,11 @@ def _model_and_tokenizer(options: Options, findings: Findings) -> list[ModelRef]
     return refs
 
 
-def _draft(options: Options, findings: Findings) -> list[ModelRef]:
-    config = {}
-    if given := options.get("speculative_config"):
-        try:
-            config = read_object(given.text)
-        except ValueError as reason:
-            findings.error(given.refusal(reason))
-    name = options.text("spec_model") or config.get("model")
-    method = options.text("spec_method") or config.get("method")
+def _draft(config: Config) -> list[ModelRef]:
+    draft = config.read("speculative_config", read_object) or {}
+    name = config.text("spec_model") or draft.get("model")
+    method = config.text("spec_method") or draft.get("method")
     if not name or name in ("ngram", "[ngram]") or method in ("ngram", "suffix", "custom_class"):
         return []
-    source = options.source("spec_model" if options.get("spec_model") else "speculative_config")
-    return [ModelRef(Role.DRAFT, str(name), source, config.get("revision"))]
+    source = config.source("spec_model" if config.get("spec_model") else "speculative_config")
+    return [ModelRef(Role.DRAFT, str(name), source, draft.get("revision"))]

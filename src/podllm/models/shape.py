@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from podllm.errors import StartupError
 
-Config = Mapping[str, Any]
+ModelConfig = Mapping[str, Any]
 
 _TEXT_PARTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _SPELLINGS = {
@@ -21,7 +21,7 @@ _SPELLINGS = {
 }
 _SEVEN_B = {"num_hidden_layers": 32, "num_attention_heads": 32, "hidden_size": 4096}
 # What these families' files leave out, because Transformers fills it in.
-_IMPLIED: dict[str, Config] = {
+_IMPLIED: dict[str, ModelConfig] = {
     "llama": _SEVEN_B,
     "mistral": {**_SEVEN_B, "num_key_value_heads": 8},
     "cohere2": {"sliding_window_pattern": 4},
@@ -54,7 +54,7 @@ class AttentionLayer:
 
 @dataclass(frozen=True)
 class Shape:
-    config: Config
+    config: ModelConfig
     """The language model's keys, laid over the rest of the file."""
     heads: int
     kv_heads: int
@@ -63,7 +63,7 @@ class Shape:
     has_recurrent_state: bool
 
     @classmethod
-    def read(cls, whole: Config) -> Self:
+    def read(cls, whole: ModelConfig) -> Self:
         """Raises `ValueError` where the configuration does not say enough."""
         config = _flatten(whole)
         family = str(config.get("model_type"))
@@ -110,7 +110,7 @@ def kv_value_bytes(cache_dtype: str, model_bytes: int) -> int:
     return 1 if cache_dtype.startswith(("fp8", "int8")) else model_bytes
 
 
-def _flatten(config: Config) -> Config:
+def _flatten(config: ModelConfig) -> ModelConfig:
     flat = {key: value for key, value in config.items() if value is not None}
     for name in _TEXT_PARTS:
         if isinstance(part := flat.pop(name, None), dict):
@@ -118,24 +118,24 @@ def _flatten(config: Config) -> Config:
     return {**_IMPLIED.get(str(flat.get("model_type")), {}), **flat}
 
 
-def _find(config: Config, what: str) -> int | None:
+def _find(config: ModelConfig, what: str) -> int | None:
     values = map(config.get, _SPELLINGS[what])
     return next((value for value in values if type(value) is int and value > 0), None)
 
 
-def _number(config: Config, what: str) -> int:
+def _number(config: ModelConfig, what: str) -> int:
     if number := _find(config, what):
         return number
     raise ValueError(f"it gives no {_SPELLINGS[what][0]}")
 
 
-def _kv_heads(config: Config) -> int:
+def _kv_heads(config: ModelConfig) -> int:
     if config.get("multi_query") and not config.get("new_decoder_architecture"):
         return 1
     return _find(config, "kv_heads") or _number(config, "heads")
 
 
-def _layer_kinds(config: Config) -> list[str]:
+def _layer_kinds(config: ModelConfig) -> list[str]:
     if listed := config.get("layer_types") or config.get("layers_block_type"):
         return list(listed)
     if letters := config.get("hybrid_override_pattern"):
@@ -155,7 +155,7 @@ def _layer_kinds(config: Config) -> list[str]:
     return [_SLIDING if index >= first_sliding else _FULL for index in range(count)]
 
 
-def _layer(config: Config, index: int, kind: str) -> AttentionLayer:
+def _layer(config: ModelConfig, index: int, kind: str) -> AttentionLayer:
     window = config.get("sliding_window")
     if kind != _SLIDING or type(window) is not int or config.get("use_sliding_window") is False:
         window = None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-Config = Mapping[str, Any]
+ModelConfig = Mapping[str, Any]
 """config.json, with the keys of its `text_config` laid over the rest."""
 
 _SIGNS_OF_EXPERTS = ("moe_intermediate_size", "num_experts", "num_local_experts")
@@ -13,7 +13,7 @@ _FINEST_EXPERT_GROUP = 32
 
 
 def automatic_split(
-    heads: int, kv_heads: int, config: Config, gpus: int, *, expert_parallel: bool = False
+    heads: int, kv_heads: int, config: ModelConfig, gpus: int, *, expert_parallel: bool = False
 ) -> int:
     """The largest size, up to `gpus`, that the model allows."""
     width = config.get("intermediate_size")
@@ -28,7 +28,7 @@ def automatic_split(
 
 
 def why_not_split(
-    heads: int, kv_heads: int, config: Config, size: int, *, expert_parallel: bool = False
+    heads: int, kv_heads: int, config: ModelConfig, size: int, *, expert_parallel: bool = False
 ) -> str | None:
     """What vLLM would reject about this size, as the words that follow "which"."""
     if heads % size or (kv_heads % size and size % kv_heads):
@@ -53,7 +53,7 @@ def why_not_split(
     return None
 
 
-def _row_parallel_layers(heads: int, config: Config) -> Iterator[tuple[str, int]]:
+def _row_parallel_layers(heads: int, config: ModelConfig) -> Iterator[tuple[str, int]]:
     """One of each kind of layer whose input is divided among the GPUs, with that input's width."""
 
     def number(name: str) -> int:
@@ -74,7 +74,7 @@ def _row_parallel_layers(heads: int, config: Config) -> Iterator[tuple[str, int]
         yield "layers.0.mlp.down_proj", number("intermediate_size")
 
 
-def _group_size(quantization: Config, module: str, is_expert: bool) -> int:
+def _group_size(quantization: ModelConfig, module: str, is_expert: bool) -> int:
     """How many of a layer's inputs share a scale and must stay on one GPU; 0 for no such groups."""
     if _is_left_unquantized(quantization, module):
         return 0
@@ -90,12 +90,12 @@ def _group_size(quantization: Config, module: str, is_expert: bool) -> int:
     return min(group, _FINEST_EXPERT_GROUP) if is_expert else group
 
 
-def _group_in(scheme: Config, block_key: str) -> int:
+def _group_in(scheme: ModelConfig, block_key: str) -> int:
     size = scheme.get("group_size") or (scheme.get(block_key) or [0])[-1]
     return max(size, 0) if isinstance(size, int) else 0
 
 
-def _is_left_unquantized(quantization: Config, module: str) -> bool:
+def _is_left_unquantized(quantization: ModelConfig, module: str) -> bool:
     name = f"model.{module}"
     for key in ("ignore", "ignored_layers", "modules_to_not_convert", "dynamic"):
         for entry in quantization.get(key) or ():

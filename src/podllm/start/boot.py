@@ -7,14 +7,14 @@ import asyncio
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, aclosing, contextmanager, suppress
 from typing import Any
 
 import uvloop
 
 from podllm import engine
-from podllm.config import Findings, Settings, read_environment, read_options
+from podllm.config import Config, Settings, read_environment
 from podllm.endpoint import Address, Endpoint
 from podllm.engine.start.clock import StartupClock
 from podllm.errors import HostError, PodllmError, StartupError
@@ -41,17 +41,15 @@ class Stopped(Interruption):
 class Startup:
     """Takes a worker from its variables to a running service."""
 
-    def __init__(self, environ: Mapping[str, str], wrap: Wrap | None = None) -> None:
+    def __init__(self, config: Config, wrap: Wrap | None = None) -> None:
         self._began = time.monotonic()
-        self.environ = environ
+        self.config, self.settings = config, config.settings
         self._wrap = wrap
-        self._findings = Findings()
-        self.settings = Settings.from_env(environ, self._findings)
         self._clock = StartupClock()
         self._deadline = ExitStack()
-        configure_logging(self.settings.log_level, environ)
+        configure_logging(self.settings.log_level, config.environ)
         if self.settings.log_format == "json":
-            use_json_logs(environ)
+            use_json_logs(config.environ)
 
     @contextmanager
     def loaded(self, host_checked: Callable[[], None] = lambda: None) -> Iterator[JobService]:
@@ -59,9 +57,7 @@ class Startup:
         # Libraries may turn our SIGTERM exception into another error. Report it as a stop.
         with _stop_signals(), self._deadline:
             self._deadline.enter_context(self._clock.deadline(self.settings.startup_timeout))
-            with engine.open_engine(
-                self.settings, self.environ, self._findings, self._clock, host_checked
-            ) as loaded:
+            with engine.open_engine(self.config, self._clock, host_checked) as loaded:
                 self._deadline.enter_context(self._clock.phase("app"))
                 try:
                     yield JobService(loaded, self.settings, self._wrap)
@@ -111,20 +107,6 @@ def take_jobs(start: Startup, queue: RunPodQueue) -> None:
             raise
 
 
-def serve(
-    environ: Mapping[str, str],
-    address: Address,
-    *,
-    wrap: Wrap | None = None,
-    on_ready: Callable[[str], None] = lambda _: None,
-) -> None:
-    """Answer HTTP until asked to stop. Settings come from `environ` alone.
-
-    `on_ready` is told the URL. No job is answered until it returns.
-    """
-    serve_http(Startup(environ, wrap), address, on_ready)
-
-
 def serve_locally(
     default_model: str | None = None,
     *,
@@ -135,17 +117,17 @@ def serve_locally(
 
     `on_ready` gets the URL and `PODLLM_API_KEY`. No job is answered until it returns.
     """
-    environ = read_environment()
-    options = read_options(environ, Findings())
-    if default_model and not options.text("model"):
-        environ["MODEL_NAME"] = default_model
-    key = options.text("podllm_api_key")
-    serve(environ, Address(or_free_port=True), wrap=wrap, on_ready=lambda url: on_ready(url, key))
+    config = Config(read_environment())
+    if default_model and not config.text("model"):
+        config = Config({**config.environ, "MODEL_NAME": default_model})
+    key = config.settings.podllm_api_key
+    serve_http(Startup(config, wrap), Address(or_free_port=True), lambda url: on_ready(url, key))
 
 
 def serve_http(
     start: Startup, address: Address, on_ready: Callable[[str], None] = lambda _: None
 ) -> None:
+    """Answer HTTP until asked to stop. No job is answered until `on_ready(url)` returns."""
     settings = start.settings
 
     async def answer(service: JobService) -> None:
@@ -153,7 +135,7 @@ def serve_http(
             queue = RunPodQueue.local(endpoint.queue_socket)
             await work(queue, service, settings, on_stop=endpoint.set_leaving)
 
-    with suppress(Stopped), _stop_signals(), Endpoint(address, settings, start.environ) as endpoint:
+    with suppress(Stopped), _stop_signals(), Endpoint(address, start.config) as endpoint:
         try:
             with start.running() as (service, loop):
                 endpoint.set_ready()

@@ -5,7 +5,7 @@ import json
 import logging
 import sys
 
-from podllm.config import read_environment
+from podllm.config import Config, read_environment
 from podllm.endpoint import Address
 from podllm.errors import PodllmError, StartupError
 from podllm.jobs.service import Job
@@ -26,14 +26,14 @@ def run(wrap: Wrap | None = None) -> None:
     """
     flags, unknown = _parser().parse_known_args()
     try:
-        start = boot.Startup(read_environment(), wrap)
+        start = boot.Startup(Config(read_environment()), wrap)
         if unknown:
             logger.warning("These arguments are not podllm's: %s", " ".join(unknown))
         if flags.test_input is not None:
             _print_result(strict_json.dumps(boot.answer_once(start, flags.test_input)).decode())
         elif start.settings.load_balancer:
-            boot.serve_http(start, Address.for_load_balancer(start.environ))
-        elif queue := RunPodQueue.from_env(start.environ):
+            boot.serve_http(start, Address.for_load_balancer(start.config.environ))
+        elif queue := RunPodQueue.from_env(start.config.environ):
             boot.take_jobs(start, queue)
         else:
             boot.serve_http(start, Address(flags.host, flags.port, no_auth=flags.no_auth))

@@ -7,9 +7,8 @@ It is given its variables, any wrap, and a socket's path. It writes lines to sta
 import logging
 import os
 import sys
-from collections.abc import Mapping
 
-from podllm.config import Findings, read_options
+from podllm.config import Config
 from podllm.endpoint import Address
 from podllm.errors import PodllmError
 from podllm.jobs.wrap.loading import unpack
@@ -19,39 +18,37 @@ from podllm.system.processes import read_payload
 
 def main() -> None:
     (variables, packed_wrap), socket_path = read_payload(), sys.argv[1]
-    for name, value in private_channels(variables, os.path.dirname(socket_path)).items():
+    config = Config(variables)
+    for name, value in private_channels(config, os.path.dirname(socket_path)).items():
         os.environ.setdefault(name, value)
-    if read_options(variables, Findings()).text("log_level") == "WARNING":
+    if config.settings.log_level == "WARNING":
         # Someone is waiting for this start, so a download shows its progress.
         logging.getLogger("podllm.engine.start.weights").setLevel(logging.INFO)
     # Whatever else is printed goes to standard error, and so stays out of the caller's output.
     with open(os.dup(1), "w", buffering=1) as reports:
         os.dup2(2, 1)
         try:
+            start = boot.Startup(config, unpack(packed_wrap) if packed_wrap else None)
             address = Address(socket_path=socket_path)
-            wrap = unpack(packed_wrap) if packed_wrap else None
-            boot.serve(
-                variables, address, wrap=wrap, on_ready=lambda _: print("ready", file=reports)
-            )
+            boot.serve_http(start, address, lambda _: print("ready", file=reports))
         except PodllmError as error:
             print(error.text(), file=reports)
             sys.exit(1)
 
 
-def private_channels(variables: Mapping[str, str], folder: str) -> dict[str, str]:
+def private_channels(config: Config, folder: str) -> dict[str, str]:
     """Left alone, vLLM's processes talk through /tmp, and PyTorch's listen on the network."""
     channels = {"VLLM_RPC_BASE_PATH": folder}
-    options = read_options(variables, Findings())
-    backends = map(options.text, ("distributed_executor_backend", "data_parallel_backend"))
+    backends = map(config.text, ("distributed_executor_backend", "data_parallel_backend"))
     spans_machines = (
         "ray" in backends
-        or options.text("nnodes") not in (None, "1")
-        or options.text("data_parallel_address")
+        or config.text("nnodes") not in (None, "1")
+        or config.text("data_parallel_address")
     )
     if not spans_machines:
         channels["VLLM_HOST_IP"] = "127.0.0.1"
         channels["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    return {name: value for name, value in channels.items() if name not in variables}
+    return {name: value for name, value in channels.items() if name not in config.environ}
 
 
 if __name__ == "__main__":

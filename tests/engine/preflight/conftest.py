@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from huggingface_hub import constants
 
-from podllm.config import Findings, Settings
+from podllm.config import Config
 from podllm.engine.start.clock import StartupClock
 from podllm.engine.start.prepare import prepare
 from podllm.engine.start.report import make_report
@@ -35,7 +35,9 @@ def hub(monkeypatch, tmp_path):
 @pytest.fixture
 def check(parser, fast_model, hub):
     """What `podllm check --json` prints."""
-    return lambda **environ: in_fork(lambda: make_report({"MODEL_NAME": fast_model, **environ}))
+    return lambda **environ: in_fork(
+        lambda: make_report(Config({"MODEL_NAME": fast_model, **environ}))
+    )
 
 
 @pytest.fixture
@@ -44,14 +46,9 @@ def prepared(parser, fast_model, hub):
 
     def run(look, **variables):
         def start():
-            environ, findings, clock = (
-                {"MODEL_NAME": fast_model, **variables},
-                Findings(),
-                StartupClock(),
-            )
-            settings = Settings.from_env(environ, findings)
+            config = Config({"MODEL_NAME": fast_model, **variables})
             with Weights() as weights:
-                return look(prepare(settings, environ, findings, clock, weights))
+                return look(prepare(config, StartupClock(), weights))
 
         return in_fork(start)
 

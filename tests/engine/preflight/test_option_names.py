@@ -2,8 +2,8 @@
 
 import pytest
 
+from podllm.config.aliases import why_reserved
 from podllm.deploy.variables import vllm_options
-from podllm.engine.start.options.reserved import why_reserved
 
 pytestmark = pytest.mark.engine
 

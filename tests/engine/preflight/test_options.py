@@ -3,10 +3,8 @@ import os
 
 import pytest
 
-from podllm.config import Findings, Settings, read_options, with_options
-from podllm.config.names import variables
-from podllm.config.old_options import REMOVED, TRANSLATED
-from podllm.engine.start.options.reserved import why_reserved
+from podllm.config import Config, Findings, Settings, with_options
+from podllm.config.aliases import REMOVED, TRANSLATED, variables, why_reserved
 
 pytestmark = pytest.mark.engine
 
@@ -15,11 +13,10 @@ def parse(parser, **environ):
     from podllm.engine.start.options.parser import parse_options
     from podllm.engine.start.options.strays import report_strays
 
-    findings = Findings()
-    options = read_options(environ, findings)
-    chosen = parse_options(parser, options, findings)
-    report_strays(parser, options, environ, findings)
-    return chosen, findings
+    config = Config(environ)
+    chosen = parse_options(parser, config)
+    report_strays(parser, config)
+    return chosen, config.findings
 
 
 def samples(action):
@@ -46,8 +43,8 @@ def test_every_option_of_vllm_is_settable_or_reserved(parser):
     def parse_quickly(name, text):
         from podllm.engine.start.options.parser import parse_options
 
-        options = read_options({name.upper(): text}, findings := Findings())
-        return parse_options(parser, options, findings), findings
+        config = Config({name.upper(): text})
+        return parse_options(parser, config), config.findings
 
     passed_on = {
         name: action

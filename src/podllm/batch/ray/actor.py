@@ -12,7 +12,7 @@ from podllm.batch.options import ENGINE_OPTIONS, BatchOptions
 from podllm.batch.reading.records import Row
 from podllm.batch.results import Result
 from podllm.client import Connection, LocalEngine
-from podllm.config.names import variables
+from podllm.config.aliases import variables
 from podllm.errors import PodllmError
 
 Block = dict[str, Any]

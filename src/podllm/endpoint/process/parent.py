@@ -9,13 +9,12 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
-from podllm.config import Findings, Settings, read_options
-from podllm.config.values import read_list
+from podllm.config import Config
 from podllm.endpoint.process.address import (
     Address,
     listen_on_path,
@@ -24,6 +23,7 @@ from podllm.endpoint.process.address import (
 )
 from podllm.endpoint.process.control import Command, Exposure, ServerConfig, line
 from podllm.errors import PodllmError, ServerError, StartupError
+from podllm.fields.values import read_list
 from podllm.system.processes import socket_folder, spawn
 
 log = logging.getLogger(__name__)
@@ -38,10 +38,10 @@ class Endpoint:
     queue_socket: str
     """Where the worker takes its jobs."""
 
-    def __init__(self, address: Address, settings: Settings, environ: Mapping[str, str]) -> None:
+    def __init__(self, address: Address, config: Config) -> None:
         self._address = address
-        self._settings = settings
-        self._environ = environ
+        self._settings = config.settings
+        self._media_hosts = media_hosts(config)
 
     def __enter__(self) -> Self:
         # The listeners are closed here once the child has them, or the engine would inherit them.
@@ -63,7 +63,7 @@ class Endpoint:
                 load_balancer=self._settings.load_balancer,
                 api_key=self._settings.podllm_api_key,
                 allowed_origins=self._settings.allowed_origins or (),
-                webhook_hosts=media_hosts(self._environ),
+                webhook_hosts=self._media_hosts,
                 log_level=self._settings.log_level,
             )
             self._start_child(config)
@@ -167,11 +167,8 @@ class Endpoint:
             self._control.sendall(line([command, text]))
 
 
-def media_hosts(environ: Mapping[str, str]) -> list[str]:
-    try:
-        return read_list(read_options(environ, Findings()).text("allowed_media_domains") or "")
-    except ValueError:  # The engine's options report it, and the start fails.
-        return []
+def media_hosts(config: Config) -> list[str]:
+    return config.read("allowed_media_domains", read_list) or []
 
 
 def _url(listener: socket.socket) -> str:

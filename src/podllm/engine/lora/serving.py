@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm.lora.request import LoRARequest
 
-from podllm.config import Findings, Settings, read_options
+from podllm.config import Settings
 from podllm.engine.lora import runs_on_ray
 from podllm.engine.lora.layers import does_nothing
 from podllm.engine.lora.patch_calls import apply_only_by_name, call_workers
@@ -40,8 +40,8 @@ class Adapters:
         if settings.lora_sources:
             in_memory = llm.vllm_config.lora_config.max_cpu_loras
             self.capacity = max(1, in_memory - len(models.lora_requests))
-            options = read_options({"DOWNLOAD_DIR": args.download_dir or ""}, Findings())
-            caches = () if settings.refresh_model else CacheDirs.of(settings, options).searched
+            searched = CacheDirs.of(settings, args.download_dir).searched
+            caches = () if settings.refresh_model else searched
             self._store = AdapterStore(self, settings, list(map(str, caches)))
             apply_only_by_name(self._store.loaded)
 

@@ -2,12 +2,11 @@
 
 import argparse
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from podllm.config import Findings, Settings, read_options
-from podllm.config.environment import export
+from podllm.config import Config, Findings
 from podllm.engine.patches.imports import quick_imports
 from podllm.engine.start import caches
 from podllm.engine.start.clock import StartupClock
@@ -30,9 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def prepare(
-    settings: Settings,
-    environ: Mapping[str, str],
-    findings: Findings,
+    config: Config,
     clock: StartupClock,
     weights: Weights,
     before_download: Callable[[], None] = lambda: None,
@@ -41,10 +38,9 @@ def prepare(
 
     Raises `StartupError` or `HostError`, with all problems together.
     """
-    with caches.restoring(settings, environ):
-        preflight, found = read_and_locate(
-            settings, environ, findings, clock, weights, starting=True
-        )
+    findings = config.findings
+    with caches.restoring(config.settings, config.environ):
+        preflight, found = read_and_locate(config, clock, weights, starting=True)
         with clock.phase("pre-flight"):
             if preflight.check_files(found) and not findings.problems:
                 preflight.check_model(found, starting=True)
@@ -58,31 +54,25 @@ def prepare(
 
 
 def read_and_locate(
-    settings: Settings,
-    environ: Mapping[str, str],
-    findings: Findings,
-    clock: StartupClock,
-    weights: Weights,
-    *,
-    starting: bool,
+    config: Config, clock: StartupClock, weights: Weights, *, starting: bool
 ) -> tuple["Preflight", list[ResolvedModel]]:
     """Import vLLM and read the options, while children see to the model's files."""
-    options = read_options(environ, findings)
-    export(environ, options.text("hf_token"))
+    findings = config.findings
+    config.export()
     hide_secrets()
     drop_foreign_variables(findings)
-    refs = list_model_refs(options, findings)
+    refs = list_model_refs(config)
     search = weights.search(
         refs,
-        CacheDirs.of(settings, options),
+        CacheDirs.of(config.settings, config.text("download_dir")),
         fetch=starting and not findings.problems,
-        read=options.text("safetensors_load_strategy") in (None, "prefetch"),
+        read=config.text("safetensors_load_strategy") in (None, "prefetch"),
     )
     with clock.phase("import"), quick_imports():
         _import_vllm(findings, needs_device=starting)
         from podllm.engine.start.preflight.checks import Preflight
 
-        preflight = Preflight(settings, options, environ, findings)
+        preflight = Preflight(config)
     with clock.phase("finding the model"):
         return preflight, keep_found(search.result(), findings)
 

@@ -2,15 +2,14 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from podllm.config import Findings, Settings
-from podllm.config.values import read_scalar
+from podllm.config import Config
 from podllm.engine.start.clock import StartupClock
 from podllm.engine.start.prepare import read_and_locate
 from podllm.engine.start.weights import Weights
 from podllm.errors import StartupError
+from podllm.fields.values import json_or_text
 from podllm.system.logs import HIDDEN, redact
 
 if TYPE_CHECKING:
@@ -21,17 +20,14 @@ _NAMES_OF_FILES = ("model", "tokenizer", "hf_config_path", "spec_model")
 _SHOWN_AS_TYPED = (*_NAMES_OF_FILES, "tool_call_parser", "reasoning_parser")
 
 
-def make_report(environ: Mapping[str, str]) -> dict[str, Any]:
+def make_report(config: Config) -> dict[str, Any]:
     """Plain JSON values, with no secret among them."""
-    findings = Findings()
-    settings = Settings.from_env(environ, findings)
+    settings, findings = config.settings, config.findings
     report: dict[str, Any] = {"settings": settings.model_dump(), "engine": {}}
     report |= {"automatic": {}, "parsers": {}, "estimate": {}}
     try:
         with Weights() as weights:
-            preflight, found = read_and_locate(
-                settings, environ, findings, StartupClock(), weights, starting=False
-            )
+            preflight, found = read_and_locate(config, StartupClock(), weights, starting=False)
         from podllm.engine.start.preflight.estimate import estimate
 
         engine = preflight.engine
@@ -61,7 +57,7 @@ def _shown(engine: "EngineOptions", name: str) -> Any:
     value, given = getattr(engine.args, name), engine.given.get(name)
     if given and name in _SHOWN_AS_TYPED:
         return given.text
-    return read_scalar(given.text) if given and dataclasses.is_dataclass(value) else value
+    return json_or_text(given.text) if given and dataclasses.is_dataclass(value) else value
 
 
 def _plain(value: Any) -> Any:

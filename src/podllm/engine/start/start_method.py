@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 
-from podllm.config.values import clean, read_boolean
+from podllm.fields.values import clean, read_boolean
 from podllm.system.fork_safety import METHOD, cuda_is_open, fork_hazard, may_fork
 
 log = logging.getLogger(__name__)

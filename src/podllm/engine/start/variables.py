@@ -6,8 +6,8 @@ from importlib import metadata
 from pathlib import Path
 
 from podllm.config import Findings
-from podllm.config.values import read_boolean
 from podllm.engine.start.start_method import COMPATIBILITY
+from podllm.fields.values import read_boolean
 
 PODLLMS_OWN = ("VLLM_CONFIG_FILE", "VLLM_EXTRA_ARGS", "VLLM_STARTUP_TIMEOUT")
 

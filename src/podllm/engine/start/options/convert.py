@@ -13,7 +13,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from podllm.config.raw import RawSetting
 from podllm.config.settings import describe_number
-from podllm.config.values import read_adapters, read_boolean, read_list, read_object
+from podllm.fields.casts import explain
+from podllm.fields.values import read_adapters, read_boolean, read_choice, read_list, read_object
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _CONFIGS = ("ModelConfig", "CacheConfig", "ParallelConfig", "SchedulerConfig", "LoRAConfig")
@@ -74,14 +75,10 @@ def _kind(action: argparse.Action) -> type:
 
 
 def _choice(action: argparse.Action, text: str) -> Any:
-    choices = {str(choice): choice for choice in action.choices or () if choice is not None}
     word = text.lower()
     if action.dest.endswith("dtype"):
         word = _DTYPES.get(word, word.removeprefix("torch."))
-    for name, choice in choices.items():
-        if word.replace("-", "_") == name.lower().replace("-", "_"):
-            return choice
-    raise ValueError(f"one of {', '.join(choices)}")
+    return read_choice(word, [choice for choice in action.choices or () if choice is not None])
 
 
 def _json_object(action: argparse.Action, text: str) -> Any:
@@ -123,10 +120,4 @@ def _bounds() -> dict[str, list[Any]]:
 
 def reason(error: BaseException) -> str:
     """An exception's message, without pydantic's wrapping."""
-    if not isinstance(error, ValidationError):
-        return str(error).strip()
-    problems = [
-        (".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, "))
-        for problem in error.errors()
-    ]
-    return "; ".join(f"{place}: {text}" if place else text for place, text in problems)
+    return explain(error).message if isinstance(error, ValidationError) else str(error).strip()

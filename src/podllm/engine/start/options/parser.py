@@ -7,12 +7,12 @@ from typing import NoReturn
 
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from podllm.config import Findings, Settings
-from podllm.config.options import Options, combine
+from podllm.config import Config, Settings
+from podllm.config.aliases import why_reserved
 from podllm.config.raw import RawSetting
+from podllm.config.resolve import combine
 from podllm.engine.options import EngineOptions
 from podllm.engine.start.options.convert import convert, is_choice
-from podllm.engine.start.options.reserved import why_reserved
 
 try:
     from vllm.entrypoints.launchers import cli_args as cli_args
@@ -41,9 +41,9 @@ class Parser(FlexibleArgumentParser):  # type: ignore[misc]
         raise ValueError(f"what vLLM accepts ({message})")
 
 
-def parse_options(parser: Parser, options: Options, findings: Findings) -> EngineOptions:
+def parse_options(parser: Parser, config: Config) -> EngineOptions:
     entries: dict[str, list[RawSetting]] = defaultdict(list)
-    for given in options.entries:
+    for given in config.entries:
         name = parser.name_of(given.name)
         if name not in parser.options or why_reserved(name) or name in Settings.model_fields:
             continue
@@ -62,5 +62,5 @@ def parse_options(parser: Parser, options: Options, findings: Findings) -> Engin
                 action(parser, engine.args, value, action.option_strings[0])
             engine.given[name] = winner
         except ValueError as wanted:
-            findings.error(winner.refusal(wanted))
+            config.findings.error(winner.refusal(wanted))
     return engine

@@ -3,25 +3,20 @@
 import math
 from typing import Any
 
-from podllm.config import Findings
-from podllm.config.options import Options
-from podllm.config.values import read_object, read_scalar
+from podllm.config import Config
+from podllm.fields.values import json_or_text, read_object
 
 
-def read_rope(options: Options, findings: Findings) -> dict[str, Any]:
+def read_rope(config: Config) -> dict[str, Any]:
     """The rotary parameters that are to change."""
-    changes: dict[str, Any] = {}
-    if scaling := options.get("rope_scaling"):
-        try:
-            changes = _scaling(scaling.text)
-        except ValueError as wanted:
-            findings.error(scaling.refusal(wanted))
-    if theta := options.get("rope_theta"):
-        if _is_positive(read_scalar(theta.text)):
-            changes["rope_theta"] = float(theta.text)
-        else:
-            findings.error(theta.refusal("a number above 0"))
-    return changes
+    changes = config.read("rope_scaling", _scaling) or {}
+    return changes | (config.read("rope_theta", _theta) or {})
+
+
+def _theta(text: str) -> dict[str, float]:
+    if not _is_positive(json_or_text(text)):
+        raise ValueError("a number above 0")
+    return {"rope_theta": float(text)}
 
 
 def _scaling(text: str) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """The part of the pre-flight that needs vLLM, in order."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from vllm import platforms
 from vllm.plugins import load_general_plugins
 
-from podllm.config import Findings, Settings
-from podllm.config.options import Options
+from podllm.config import Config
 from podllm.engine.lora.preflight import (
     check_adapter_weights,
     check_adapters,
@@ -35,17 +34,15 @@ from podllm.models.refs import Role
 class Preflight:
     """Reads the options at once. Every problem goes to `findings`."""
 
-    def __init__(
-        self, settings: Settings, options: Options, environ: Mapping[str, str], findings: Findings
-    ) -> None:
-        self._settings, self._findings = settings, findings
+    def __init__(self, config: Config) -> None:
+        self._settings, self._findings = config.settings, config.findings
         load_general_plugins()
         parser = Parser()
-        self.engine: EngineOptions = parse_options(parser, options, findings)
+        self.engine: EngineOptions = parse_options(parser, config)
         self.parsers: Parsers | None = None
-        self._rope = read_rope(options, findings)
-        report_strays(parser, options, environ, findings)
-        apply_defaults(self.engine, settings, findings)
+        self._rope = read_rope(config)
+        report_strays(parser, config)
+        apply_defaults(self.engine, config.settings, config.findings)
 
     def check_files(self, found: Sequence[ResolvedModel]) -> bool:
         """The quick checks. Returns whether vLLM can be asked about the model."""

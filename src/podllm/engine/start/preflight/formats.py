@@ -8,9 +8,9 @@ from pathlib import Path
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
 from podllm.config import Findings
-from podllm.config.names import hint
 from podllm.engine.options import EngineOptions
 from podllm.engine.patches.startup import load_formats
+from podllm.fields.names import hint
 from podllm.models.locate import ResolvedModel
 
 _PLUGINS = {"gguf": "vllm-gguf-plugin", "bitsandbytes": "vllm-bnb-plugin"}

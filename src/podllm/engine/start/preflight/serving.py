@@ -9,11 +9,11 @@ from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
 from podllm.config import Findings, Settings
-from podllm.config.names import hint
 from podllm.engine.options import EngineOptions
 from podllm.engine.patches.startup import compile_chat_template
 from podllm.engine.start.options.parser import cli_args
 from podllm.engine.start.parsers.choices import AUTO
+from podllm.fields.names import hint
 from podllm.jobs.routes import OFFERED
 
 _BAD_ARGUMENTS = (TypeError, ValueError, VLLMValidationError)

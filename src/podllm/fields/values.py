@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from typing import Any
 
 _QUOTES = {('"', '"'), ("'", "'"), ("\u201c", "\u201d"), ("\u2018", "\u2019")}
@@ -39,6 +40,14 @@ def read_boolean(text: str) -> bool:
     return _BOOLEANS[text.lower()]
 
 
+def read_choice(text: str, choices: Collection[Any]) -> Any:
+    """The choice that `text` spells, in any case and with `-` or `_`."""
+    for choice in choices:
+        if text.lower().replace("-", "_") == str(choice).lower().replace("-", "_"):
+            return choice
+    raise ValueError(f"one of {', '.join(map(str, choices))}")
+
+
 def read_json(text: str) -> Any:
     try:
         return json.loads(text)
@@ -68,11 +77,11 @@ def read_origins(text: str) -> list[str]:
     return [re.sub(r"^(http:.*):80$|^(https:.*):443$", r"\1\2", origin) for origin in origins]
 
 
-def read_scalar(text: str) -> Any:
-    """JSON where it is JSON, else the text itself."""
+def json_or_text(text: str) -> Any:
+    """Parse `text` as JSON, or return it as it is."""
     try:
         return json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
 
 
@@ -86,7 +95,7 @@ def read_adapters(text: str) -> list[dict[str, Any]]:
         items = value if isinstance(value, list) else [value]
     else:
         items = re.split(r"[,\s]+(?=[^,\s=]+\s*=)", text.strip(", "))
-    adapters = [_adapter(read_scalar(item) if isinstance(item, str) else item) for item in items]
+    adapters = [_adapter(json_or_text(item) if isinstance(item, str) else item) for item in items]
     if len({adapter["name"] for adapter in adapters}) < len(adapters):
         raise ValueError("a list of adapters with different names")
     return adapters

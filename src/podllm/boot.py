@@ -1,5 +1,0 @@
-"""The released path of `serve`."""
-
-from podllm.start.boot import serve
-
-__all__ = ["serve"]
