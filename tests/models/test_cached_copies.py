@@ -10,9 +10,10 @@ import pytest
 
 from podllm.config import Findings
 from podllm.models import checksums
-from podllm.models.download import Download
+from podllm.models.download import fetch
 from podllm.models.locate import CacheDirs, keep_found, locate_all
 from podllm.models.refs import ModelRef, Role
+from podllm.system.processes import in_fork
 from tests.models.samples import MODEL, SMALL, WEIGHTS, folder_in, write_files
 from tests.support.hub import etag_of, files_of, hub_in_this_process, safetensors
 
@@ -48,8 +49,7 @@ def find(hub, cache):
 def start(find):
     def start(ref=WANTED, **choices):
         found = find(ref, **choices)
-        with Download([found]) as download:
-            download.wait(lambda _: None)
+        in_fork(lambda: fetch([found]))
         return found
 
     return start

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from podllm.cli.output import print_warnings
+
 
 def download(
     bake: Annotated[
@@ -21,7 +23,7 @@ def download(
 
     from podllm.config import Config, baked, read_environment
     from podllm.models.download import Download, check_disk
-    from podllm.models.locate import CacheDirs, keep_found, locate_all
+    from podllm.models.locate import CacheDirs
     from podllm.models.refs import list_model_refs
     from podllm.system.logs import hide_secrets
 
@@ -29,25 +31,22 @@ def download(
     settings, findings = config.settings, config.findings
     config.export()
     hide_secrets()
-    refs = list_model_refs(config)
     image = Path(settings.baked_model_path).expanduser()
     caches = replace(CacheDirs.of(settings, config.text("download_dir")), verify=verify)
     if bake:
         caches = replace(caches, searched=[image], targets=[image])
-    found = keep_found(locate_all(refs, caches), findings)
-    check_disk(found, findings)
-    for resolved in found:
-        if not resolved.folder:
-            findings.error(f"{resolved.ref} is of a kind that only vLLM itself fetches, at start.")
-    for warning in findings.warnings:
-        typer.echo(f"Warning: {warning}", err=True)
-    findings.raise_errors()
-
-    if any(resolved.pending for resolved in found):
-        columns = *Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn()
-        with Download(found) as weights, Progress(*columns, console=Console(stderr=True)) as bar:
-            task = bar.add_task("Weights", total=weights.total)
-            weights.wait(lambda done: bar.update(task, completed=done))
+    with Download(list_model_refs(config), caches) as download:
+        found = download.found(findings)
+        check_disk(found, findings)
+        for ref in (resolved.ref for resolved in found if not resolved.folder):
+            findings.error(f"{ref} is of a kind that only vLLM itself fetches, at start.")
+        print_warnings(findings.warnings)
+        findings.raise_errors()
+        if download.pending:
+            columns = *Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn()
+            with Progress(*columns, console=Console(stderr=True)) as bar:
+                task = bar.add_task("Weights", total=None)
+                download.wait(lambda done, total: bar.update(task, completed=done, total=total))
     if bake:
         baked.record(image, filter(None, map(config.get, baked.RECORDED)))
     for resolved in found:

@@ -4,17 +4,14 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from podllm.config import Config, Findings
 from podllm.errors import InvalidRequest
 from podllm.fields.values import read_boolean, read_object
-from podllm.models.locate import CacheDirs
+from podllm.models.locate import CacheDirs, ResolvedModel, locate_metadata
 from podllm.models.refs import ModelRef, Role, list_model_refs
 from podllm.models.shape import CannotSize, ModelConfig, Shape, kv_value_bytes
-
-if TYPE_CHECKING:
-    from podllm.models.shape_files import ModelFiles
 
 USUAL_CONTEXT = 8192
 _VLLM_MEMORY_SHARE = 0.92
@@ -96,20 +93,17 @@ def read_needs(options: Config, context: int | None, concurrency: int) -> Needs:
     )
 
 
-def _read_files(refs: list[ModelRef], options: Config) -> dict[ModelRef, "ModelFiles"]:
+def _read_files(refs: list[ModelRef], options: Config) -> dict[ModelRef, ResolvedModel]:
     options.export()
     if os.environ.get("HF_TOKEN", "").startswith("{{"):
         del os.environ["HF_TOKEN"]  # It names one of RunPod's secrets, which only a worker gets.
-    # Imported only now, because the hub's client reads its variables as it is imported.
-    from podllm.models.shape_files import read_model_files
-
     caches = CacheDirs.of(options.settings, options.text("download_dir"))
     # Dummy weights take as much room as real ones.
     real = [replace(ref, load_format=ref.load_format.replace("dummy", "auto")) for ref in refs]
     found = {}
     for ref in (ref for ref in real if ref.role is not Role.TOKENIZER):
         try:
-            found[ref] = read_model_files(ref, caches)
+            found[ref] = locate_metadata(ref, caches)
         except CannotSize as reason:
             if ref.role is not Role.ADAPTER:
                 raise

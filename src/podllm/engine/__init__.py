@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from podllm.config import Config
 from podllm.engine.start.clock import StartupClock
@@ -32,16 +32,15 @@ def open_engine(
     method = StartMethod(config.environ)
 
     from podllm.engine.start.prepare import prepare
-    from podllm.engine.start.weights import Weights
 
-    with Weights() as weights:
+    with ExitStack() as children:
         with _collector_paused():
-            args = prepare(config, clock, weights, before_download=host_checked)
+            args = prepare(config, clock, children, before_download=host_checked)
             with clock.phase("import"):
                 from podllm.engine.start.load import load
         host_checked()
         with load(args, settings, clock, method) as engine:
-            weights.close()
+            children.close()
             yield engine
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from podllm.models import checksums, files, storage
 from podllm.models.refs import ModelRef
-from podllm.models.speculators import verifier_of
 
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
 _HASHED_AT_ONCE = 8
@@ -53,11 +52,12 @@ def _is_whole(snapshot: Path, ref: ModelRef, verify: bool) -> bool:
     # Every file is looked at, so that a download knows all that it must fetch again.
     with ThreadPoolExecutor(_HASHED_AT_ONCE) as pool:
         sound = list(pool.map(is_sound, small + weights))
+    has_tokenizer = files.has_tokenizer(present) or bool(files.verifier_of(snapshot))
     return (
         all(sound)
         and not cut_short
         and not files.missing_config(ref, present)
-        and (files.has_tokenizer(present) or not ref.needs_tokenizer or bool(verifier_of(snapshot)))
+        and (has_tokenizer or not ref.needs_tokenizer)
         and (bool(weights) or not files.needs_weights(ref))
     )
 

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from podllm.models.refs import ModelRef, Role
 
@@ -19,6 +20,7 @@ _PATTERNS = {
     "npcache": ("*.bin",),
     "tensorizer": ("*.tensors",),
 }
+CONFIGS = ("config.json", "params.json")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 _TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|openvino).*")
 _SHARD = re.compile(r"(.*-)\d{5}-of-(\d{5,6})(\.\w+)")
@@ -42,6 +44,11 @@ def small_files(names: Collection[str]) -> list[str]:
         if (path.suffix in _SMALL_KINDS or fnmatch(path.name, "tokenizer.model*"))
         and not _OTHER_RUNTIMES.fullmatch(path.parts[0])
     ]
+
+
+def configs_and_indexes(names: Collection[str]) -> list[str]:
+    """The few small files that sizing a model needs."""
+    return [name for name in names if name in CONFIGS or re.fullmatch(r"[^/]*\.index\.json", name)]
 
 
 def companions(names: Collection[str]) -> list[str]:
@@ -116,7 +123,24 @@ def missing_config(ref: ModelRef, names: Collection[str]) -> str | None:
         return None
     if ref.role is Role.ADAPTER:
         return None if "adapter_config.json" in names else "adapter_config.json"
-    return None if "config.json" in names or "params.json" in names else "config.json"
+    return None if any(name in names for name in CONFIGS) else "config.json"
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Parse the model's configuration, if it has one. Raises `OSError` or `ValueError`."""
+    path = next((folder / name for name in CONFIGS if (folder / name).is_file()), None)
+    if not isinstance(config := json.loads(path.read_bytes()) if path else {}, dict):
+        raise ValueError("it is not a JSON object")
+    return config
+
+
+def verifier_of(folder: Path | None) -> str | None:
+    """The model that a checkpoint in the speculators format drafts for, if `folder` holds one."""
+    try:
+        config = read_config(folder) if folder else {}
+        return str(config["speculators_config"]["verifier"]["name_or_path"] or "") or None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def has_tokenizer(names: Collection[str]) -> bool:

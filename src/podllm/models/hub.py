@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from typing import TypeVar
 
@@ -85,6 +86,13 @@ def describe_files(
         return list(
             pool.map(lambda name: call_hub(lambda: ask(name), ref, patience=patience), names)
         )
+
+
+def tensor_shapes(ref: ModelRef, commit: str, name: str) -> dict[str, list[int]]:
+    """The shape of each tensor in a safetensors file, from its header alone."""
+    ask = partial(HfApi().parse_safetensors_file_metadata, ref.repository, name, revision=commit)
+    header = call_hub(lambda: ask(timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT), ref)
+    return {name: tensor.shape for name, tensor in header.tensors.items()}
 
 
 def read_file(file: RemoteFile, offset: int) -> Generator[bytes, None, None]:

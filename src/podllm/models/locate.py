@@ -3,19 +3,20 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from podllm.config.findings import Findings
 from podllm.config.settings import RUNPOD_VOLUME, Settings
 from podllm.errors import StartupError
 from podllm.models import cache, checksums, files, storage
 from podllm.models.refs import ModelRef, Role
-from podllm.models.speculators import verifier_of
+from podllm.models.shape import CannotSize
 
 if TYPE_CHECKING:
     from podllm.models.transfer import Transfer
@@ -24,6 +25,9 @@ log = logging.getLogger(__name__)
 
 _HUB_CACHE = "huggingface-cache/hub"
 _GGUF_NAME = re.compile(r".*\.gguf|[\w.-]+/[\w.-]+:(UD-)?(I?Q\d|B?F16|F32)\w*", re.IGNORECASE)
+# A path that only the workers have, a bucket, or one GGUF file of a repository.
+_CANNOT_BE_SIZED = re.compile(r"(/|s3://|gs://|az://).*|.*\.gguf|[\w.-]+/[\w.-]+:\w.*")
+_SIZING_PATIENCE = 330.0  # The hub counts calls in windows of five minutes.
 _AT_ONCE = 8
 
 
@@ -62,6 +66,8 @@ class ResolvedModel:
     """None where vLLM fetches it by itself: from object storage, from ModelScope, or as GGUF."""
     weights: dict[str, int] = field(default_factory=dict)
     """The size of each file."""
+    config: dict[str, Any] = field(default_factory=dict)
+    """Its config.json. Empty for what has none, such as an adapter."""
     pending: list["Transfer"] = field(default_factory=list)
     """The weights that are still on the hub. All else is in `folder`."""
     is_gguf: bool = False
@@ -73,9 +79,13 @@ class ResolvedModel:
     def path(self) -> str:
         return str(self.folder or self.ref.name)
 
+    @property
+    def weights_bytes(self) -> int:
+        return sum(self.weights.values())
+
 
 def locate_all(refs: Sequence[ModelRef], caches: CacheDirs) -> list[ResolvedModel | StartupError]:
-    """Uses threads, so a start calls it in a child."""
+    """Find each, and fetch all but its weights. It uses threads, so a start calls it in a child."""
 
     def attempt(one: ModelRef) -> ResolvedModel | StartupError:
         try:
@@ -88,7 +98,7 @@ def locate_all(refs: Sequence[ModelRef], caches: CacheDirs) -> list[ResolvedMode
         found = attempt(one)
         if isinstance(found, StartupError) or one.role is not Role.MODEL:
             return [found]
-        if not (verifier := verifier_of(found.folder)):
+        if not (verifier := files.verifier_of(found.folder)):
             return [found]
         if drafts := [ref.source for ref in refs if ref.role is Role.DRAFT]:
             return [StartupError(f"{one} is itself a draft model. Unset {drafts[0]}.")]
@@ -113,10 +123,26 @@ def keep_found(
     return [outcome for outcome in outcomes if isinstance(outcome, ResolvedModel)]
 
 
+def locate_metadata(ref: ModelRef, caches: CacheDirs) -> ResolvedModel:
+    """Find only its `config` and the sizes of its `weights`, and leave nothing on the disk."""
+    ref = replace(ref, needs_tokenizer=False)
+    if os.path.isdir(folder := os.path.expanduser(ref.name)):
+        found = _in_folder(ref, Path(folder))
+    elif _CANNOT_BE_SIZED.fullmatch(ref.name):
+        raise CannotSize(f"{ref} is neither a folder here nor a hub id, so it cannot be sized.")
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            discarded = replace(caches, targets=[Path(scratch)], patience=_SIZING_PATIENCE)
+            found = _in_caches(ref, caches) or _on_hub(ref, discarded, files.configs_and_indexes)
+    if found.is_gguf:
+        raise CannotSize(f"{ref} is in the GGUF format, which cannot be sized.")
+    return found
+
+
 def _locate(ref: ModelRef, caches: CacheDirs) -> ResolvedModel:
     path = Path(os.path.expanduser(ref.name))
     if os.path.isdir(path):
-        return _in_folder(ref, path.absolute())
+        return _in_folder(ref, path.absolute(), files.is_whole)
     if ref.name.startswith(("/", ".", "~")) and not os.path.exists(path):
         raise StartupError(
             f"{ref} does not exist. Check the path, and that its volume is attached: "
@@ -161,18 +187,28 @@ def _refreshed(cached: ResolvedModel, caches: CacheDirs) -> ResolvedModel:
     return newer
 
 
-def _in_folder(ref: ModelRef, folder: Path) -> ResolvedModel:
+def _in_folder(
+    ref: ModelRef, folder: Path, is_whole: Callable[[Path], bool] = Path.is_file
+) -> ResolvedModel:
     names = files.list_folder(folder)
     weights = files.weight_files(ref, names, folder)
     if not _is_loadable(ref, names, weights):
         return ResolvedModel(ref, None, is_gguf=True)
     _require_tokenizer(ref, names, folder)
-    if broken := [name for name in weights if not files.is_whole(folder / name)]:
+    if broken := [name for name in weights if not is_whole(folder / name)]:
         raise StartupError(
             f"{ref} is incomplete: {', '.join(broken[:3])} is missing or cut short. "
             "Copy it again; a git clone needs `git lfs pull`."
         )
-    return ResolvedModel(ref, folder, {name: (folder / name).stat().st_size for name in weights})
+    sizes = {name: (folder / name).stat().st_size for name in weights}
+    return ResolvedModel(ref, folder, sizes, _read_config(ref, folder))
+
+
+def _read_config(ref: ModelRef, folder: Path) -> dict[str, Any]:
+    try:
+        return {} if ref.role is Role.TOKENIZER else files.read_config(folder)
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{ref} has a configuration that cannot be read: {error}.") from None
 
 
 def _is_loadable(ref: ModelRef, names: list[str], weights: list[str]) -> bool:
@@ -197,11 +233,14 @@ def _is_loadable(ref: ModelRef, names: list[str], weights: list[str]) -> bool:
 def _require_tokenizer(ref: ModelRef, names: list[str], folder: Path) -> None:
     # A tokenizer made of code alone has only its configuration.
     has_one = "tokenizer_config.json" in names or files.has_tokenizer(names)
-    if ref.needs_tokenizer and not has_one and not verifier_of(folder):
+    if ref.needs_tokenizer and not has_one and not files.verifier_of(folder):
         raise StartupError(f"{ref} has no tokenizer. Set TOKENIZER to one that fits it.")
 
 
-def _on_hub(ref: ModelRef, caches: CacheDirs) -> ResolvedModel:
+def _on_hub(
+    ref: ModelRef, caches: CacheDirs, select: Callable[[list[str]], list[str]] = files.small_files
+) -> ResolvedModel:
+    """Fetch the files that `select` picks, and leave the weights pending."""
     # Imported here, so that a start from a cached copy never loads the hub's client.
     from podllm.models import hub
     from podllm.models.transfer import Transfer, disk_error
@@ -209,7 +248,7 @@ def _on_hub(ref: ModelRef, caches: CacheDirs) -> ResolvedModel:
     commit, names = hub.list_files(ref, caches.patience)
     if not _is_loadable(ref, names, candidates := files.weight_files(ref, names, None)):
         return ResolvedModel(ref, None, is_gguf=True)
-    small = files.small_files(names)
+    small = select(names)
     offered = [name for name in candidates if name in names]
 
     def describe(names: list[str]) -> dict[str, hub.RemoteFile]:
@@ -246,7 +285,8 @@ def _on_hub(ref: ModelRef, caches: CacheDirs) -> ResolvedModel:
         raise StartupError(f"{ref} lacks {absent[0]} on the hub. Choose another revision.")
     remote |= describe([name for name in weights if name not in remote])
     sizes = {name: remote[name].size for name in weights}
-    resolved = ResolvedModel(ref, snapshot, sizes, transfers(weights), commit=commit)
+    config = _read_config(ref, snapshot)
+    resolved = ResolvedModel(ref, snapshot, sizes, config, transfers(weights), commit=commit)
     if target != caches.targets[0]:
         resolved.warning = (
             f"{caches.targets[0]} is read-only or too full, so downloads go to {target} and may "

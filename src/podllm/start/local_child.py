@@ -23,7 +23,7 @@ def main() -> None:
         os.environ.setdefault(name, value)
     if config.settings.log_level == "WARNING":
         # Someone is waiting for this start, so a download shows its progress.
-        logging.getLogger("podllm.engine.start.weights").setLevel(logging.INFO)
+        logging.getLogger("podllm.engine.start.prepare").setLevel(logging.INFO)
     # Whatever else is printed goes to standard error, and so stays out of the caller's output.
     with open(os.dup(1), "w", buffering=1) as reports:
         os.dup2(2, 1)

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +12,6 @@ from podllm.config import Config
 from podllm.engine.start.clock import StartupClock
 from podllm.engine.start.prepare import prepare
 from podllm.engine.start.report import make_report
-from podllm.engine.start.weights import Weights
 from podllm.system.processes import in_fork
 from tests.support.hub import hub_in_this_process
 
@@ -47,8 +47,8 @@ def prepared(parser, fast_model, hub):
     def run(look, **variables):
         def start():
             config = Config({"MODEL_NAME": fast_model, **variables})
-            with Weights() as weights:
-                return look(prepare(config, StartupClock(), weights))
+            with ExitStack() as children:
+                return look(prepare(config, StartupClock(), children))
 
         return in_fork(start)
 

@@ -6,7 +6,7 @@ import pytest
 
 from builder.check_gpu.models import MLX, speculators_config
 from podllm.errors import HostError, StartupError
-from podllm.models import head_start
+from podllm.models import download
 from podllm.models.download import fetch
 from podllm.system.processes import in_fork
 from tests.support.hub import files_of, safetensors
@@ -83,8 +83,8 @@ def test_the_weights_are_on_their_way_before_the_options_are_read(
 
     hub.publish("org/model", files_of(fast_model))
     arrived, read_options = multiprocessing.Event(), checks.parse_options
-    monkeypatch.setattr(head_start, "_LEFT_FREE", 0)
-    monkeypatch.setattr(head_start, "fetch", lambda found: (fetch(found), arrived.set()))
+    monkeypatch.setattr(download, "_LEFT_FREE", 0)
+    monkeypatch.setattr(download, "fetch", lambda found: (fetch(found), arrived.set()))
 
     def read_options_late(*arguments):
         assert arrived.wait(120)

@@ -110,7 +110,7 @@ def _title(engine: EngineOptions, adapter: Any) -> str:
 def _read_shapes(adapter: ResolvedModel) -> Shapes:
     name = next(name for name in adapter.weights if name.startswith("adapter_model."))
     if adapter.pending and name.endswith(".safetensors"):
-        from podllm.models.headers import remote_shapes
+        from podllm.models.hub import tensor_shapes
 
-        return remote_shapes(next(one for one in adapter.pending if one.file.name == name))
+        return tensor_shapes(adapter.ref, str(adapter.commit), name)
     return read_shapes(Path(adapter.path, name))

@@ -2,9 +2,13 @@
 
 import argparse
 import logging
+import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
+
+from rich import filesize
 
 from podllm.config import Config, Findings
 from podllm.engine.patches.imports import quick_imports
@@ -15,9 +19,9 @@ from podllm.engine.start.variables import (
     do_without_a_compiler,
     drop_foreign_variables,
 )
-from podllm.engine.start.weights import Weights
 from podllm.errors import HostError
-from podllm.models.locate import CacheDirs, ResolvedModel, keep_found
+from podllm.models.download import Download
+from podllm.models.locate import CacheDirs, ResolvedModel
 from podllm.models.refs import list_model_refs
 from podllm.system.fork_safety import may_fork
 from podllm.system.logs import hide_secrets
@@ -26,12 +30,13 @@ if TYPE_CHECKING:
     from podllm.engine.start.preflight.checks import Preflight
 
 log = logging.getLogger(__name__)
+_LOG_PROGRESS_EVERY = 10
 
 
 def prepare(
     config: Config,
     clock: StartupClock,
-    weights: Weights,
+    children: ExitStack,
     before_download: Callable[[], None] = lambda: None,
 ) -> argparse.Namespace:
     """Return the arguments for both the engine and its OpenAI app.
@@ -40,41 +45,61 @@ def prepare(
     """
     findings = config.findings
     with caches.restoring(config.settings, config.environ):
-        preflight, found = read_and_locate(config, clock, weights, starting=True)
+        download = children.enter_context(start_download(config, eager=True))
+        preflight, found = read_and_locate(config, clock, download, starting=True)
         with clock.phase("pre-flight"):
             if preflight.check_files(found) and not findings.problems:
                 preflight.check_model(found, starting=True)
         for warning in findings.warnings:
             log.warning("%s", warning)
         findings.raise_errors()
-        if any(resolved.pending for resolved in found):
+        if download.pending:
             before_download()
-            weights.fetch(found, clock)
+            wait_for_weights(download, clock)
     return preflight.engine.args
 
 
-def read_and_locate(
-    config: Config, clock: StartupClock, weights: Weights, *, starting: bool
-) -> tuple["Preflight", list[ResolvedModel]]:
-    """Import vLLM and read the options, while children see to the model's files."""
-    findings = config.findings
+def start_download(config: Config, *, eager: bool) -> Download:
+    """Start the search for the model's files, which then runs beside the import of vLLM."""
     config.export()
     hide_secrets()
-    drop_foreign_variables(findings)
     refs = list_model_refs(config)
-    search = weights.search(
-        refs,
-        CacheDirs.of(config.settings, config.text("download_dir")),
-        fetch=starting and not findings.problems,
-        read=config.text("safetensors_load_strategy") in (None, "prefetch"),
-    )
+    places = CacheDirs.of(config.settings, config.text("download_dir"))
+    warm = config.text("safetensors_load_strategy") in (None, "prefetch")
+    return Download(refs, places, eager and not config.findings.problems, warm)
+
+
+def wait_for_weights(download: Download, clock: StartupClock) -> None:
+    """Wait, and log the progress. Time in which it moves does not count against the deadline."""
+    seen, moved, logged = 0, time.monotonic(), 0.0
+
+    def on_progress(done: int, total: int) -> None:
+        nonlocal seen, moved, logged
+        now = time.monotonic()
+        if done > seen:
+            clock.extend(now - moved)
+            seen, moved = done, now
+        if now - logged > _LOG_PROGRESS_EVERY:
+            log.info("Downloading: %s of %s", filesize.decimal(done), filesize.decimal(total))
+            logged = now
+
+    with clock.phase("download"):
+        download.wait(on_progress)
+
+
+def read_and_locate(
+    config: Config, clock: StartupClock, download: Download, *, starting: bool
+) -> tuple["Preflight", list[ResolvedModel]]:
+    """Import vLLM, read the options, and wait for the search."""
+    findings = config.findings
+    drop_foreign_variables(findings)
     with clock.phase("import"), quick_imports():
         _import_vllm(findings, needs_device=starting)
         from podllm.engine.start.preflight.checks import Preflight
 
         preflight = Preflight(config)
     with clock.phase("finding the model"):
-        return preflight, keep_found(search.result(), findings)
+        return preflight, download.found(findings)
 
 
 def _import_vllm(findings: Findings, *, needs_device: bool) -> None:

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from podllm.config import Config
 from podllm.engine.start.clock import StartupClock
-from podllm.engine.start.prepare import read_and_locate
-from podllm.engine.start.weights import Weights
+from podllm.engine.start.prepare import read_and_locate, start_download
 from podllm.errors import StartupError
 from podllm.fields.values import json_or_text
 from podllm.system.logs import HIDDEN, redact
@@ -26,8 +25,8 @@ def make_report(config: Config) -> dict[str, Any]:
     report: dict[str, Any] = {"settings": settings.model_dump(), "engine": {}}
     report |= {"automatic": {}, "parsers": {}, "estimate": {}}
     try:
-        with Weights() as weights:
-            preflight, found = read_and_locate(config, StartupClock(), weights, starting=False)
+        with start_download(config, eager=False) as download:
+            preflight, found = read_and_locate(config, StartupClock(), download, starting=False)
         from podllm.engine.start.preflight.estimate import estimate
 
         engine = preflight.engine

@@ -1,6 +1,5 @@
 """Where podllm's defaults differ from vLLM's, and the local paths of what was named."""
 
-import json
 import os
 from argparse import Namespace
 from collections.abc import Sequence
@@ -10,9 +9,9 @@ from vllm import platforms
 
 from podllm.config import Findings, Settings
 from podllm.engine.options import EngineOptions
+from podllm.models.files import verifier_of
 from podllm.models.locate import ResolvedModel
 from podllm.models.refs import Role
-from podllm.models.speculators import verifier_of
 from podllm.system.memory import fits_in_page_cache, memory_limit
 
 AUTO_LENGTH = -1
@@ -106,9 +105,8 @@ def _use_draft(engine: EngineOptions, draft: ResolvedModel, findings: Findings) 
     if verifier_of(draft.folder):
         from vllm.transformers_utils.configs.speculators.base import SpeculatorsConfig
 
-        saved = json.loads(Path(draft.path, "config.json").read_bytes())
         try:
-            config = SpeculatorsConfig.extract_vllm_speculative_config(saved) | config
+            config = SpeculatorsConfig.extract_vllm_speculative_config(draft.config) | config
         except (ValueError, TypeError) as error:
             findings.error(f"{draft.ref} is not a usable speculators checkpoint: {error}.")
     # vLLM refuses a key that is also given as an option of its own.
@@ -129,4 +127,4 @@ def _gains_from_prefetch(model: ResolvedModel, settings: Settings) -> bool:
     """A network volume is slow at the scattered reads of a memory map, and quick at long ones."""
     base = settings.model_base_path
     on_volume = bool(base and Path(model.path).is_relative_to(Path(base).expanduser().absolute()))
-    return on_volume and fits_in_page_cache(sum(model.weights.values()))
+    return on_volume and fits_in_page_cache(model.weights_bytes)

@@ -12,7 +12,7 @@ from podllm.models.shape import Shape, kv_value_bytes
 def estimate(engine: EngineOptions, model: Any, found: Sequence[ResolvedModel]) -> dict[str, int]:
     """Whatever cannot be worked out for this model is left out."""
     sizes = {}
-    if weights := sum(size for resolved in found for size in resolved.weights.values()):
+    if weights := sum(resolved.weights_bytes for resolved in found):
         sizes["weights_bytes"] = weights
     context = engine.args.max_model_len if engine.args.max_model_len > 0 else model.max_model_len
     sizes["context_tokens"] = context

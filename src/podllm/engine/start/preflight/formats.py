@@ -1,9 +1,7 @@
 """Formats of weights that the installed vLLM cannot read."""
 
-import json
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
@@ -45,10 +43,9 @@ def check_formats(
 def _stored_format(resolved: ResolvedModel) -> str | None:
     if resolved.is_gguf:
         return "gguf"
-    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        config = json.loads(Path(resolved.path, "config.json").read_bytes())
-        if method := (config.get("quantization_config") or {}).get("quant_method"):
+    with suppress(KeyError, TypeError, AttributeError):
+        if method := (resolved.config.get("quantization_config") or {}).get("quant_method"):
             return str(method)
-        if "bits" in config["quantization"]:
+        if "bits" in resolved.config["quantization"]:
             return "mlx"
     return None

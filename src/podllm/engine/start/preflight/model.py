@@ -3,7 +3,6 @@
 import argparse
 import bisect
 import copy
-import json
 import logging
 import re
 from collections.abc import Iterator
@@ -95,9 +94,7 @@ def _explained(engine: EngineOptions, model: ResolvedModel) -> Iterator[None]:
 
 
 def _explain(message: str, engine: EngineOptions, model: ResolvedModel) -> str:
-    config: dict[str, Any] = {}
-    with suppress(OSError, ValueError, TypeError):
-        config = dict(json.loads(Path(model.path, "config.json").read_bytes()))
+    config = model.config
     unsupported = _UNSUPPORTED.search(message)
     brings_code = re.search(r"trust.remote.code", message) or (unsupported and "auto_map" in config)
     if brings_code and not engine.args.trust_remote_code:
