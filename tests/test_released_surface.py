@@ -1,7 +1,6 @@
-"""What release f492ee4 published must stay. tests/released/ holds its surface and its quickstart.
+"""What the user docs of release 6aa1a8b show must stay. tests/released/surface.json lists it.
 
-tests/e2e/test_batch_resume.py opens its progress file. To record a later release, run this file
-there and commit what it prints.
+Running this file prints all that exists today. To record a release, add what its user docs show.
 """
 
 import inspect
@@ -12,11 +11,9 @@ from pathlib import Path
 import typer
 
 import podllm
-import podllm.client
 from podllm.cli import app
 from podllm.config import Settings
 from podllm.config.aliases import ALIASES, REMOVED, TRANSLATED
-from podllm.deploy.smoke import smoke
 from podllm.jobs.formats.native.input import NativeInput
 from podllm.jobs.routes import OFFERED
 from podllm.jobs.sampling import SAMPLING_NAMES
@@ -26,29 +23,35 @@ RELEASED = Path(__file__).parent / "released"
 
 
 def arguments(name, function):
-    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
-        place = position if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else "keyword"
-        optional = "" if parameter.default is parameter.empty else "?"
-        yield f"{name}({place}: {parameter.name}{optional})"
+    """Each way to pass each argument: by position and by keyword. `?` marks an optional one."""
+    parameters = inspect.signature(function).parameters.values()
+    for position, one in enumerate(one for one in parameters if one.name not in ("self", "cls")):
+        optional = "" if one.default is one.empty else "?"
+        if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD):
+            yield f"{name}({position}{optional})"
+        if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY):
+            yield f"{name}({one.name}={optional})"
+        if one.kind is one.VAR_KEYWORD:
+            yield f"{name}(**)"
 
 
 def python_names():
-    for module in (podllm, podllm.client):
-        for name in module.__all__:
-            yield name
-            yield from arguments(name, value := getattr(module, name))
-            for member, inner in vars(value).items() if inspect.isclass(value) else ():
+    for name in podllm.__all__:
+        yield name
+        value = getattr(podllm, name)
+        if inspect.isclass(value) or inspect.isfunction(value):
+            yield from arguments(name, value)
+        if inspect.isclass(value):
+            for member in {*dir(value), *inspect.get_annotations(value)}:
                 if not member.startswith("_"):
                     yield f"{name}.{member}"
-                    if inspect.isfunction(function := getattr(inner, "__func__", inner)):
-                        yield from arguments(f"{name}.{member}", function)
+                    inner = getattr(value, member, None)
+                    if inspect.isfunction(inner) or inspect.ismethod(inner):
+                        yield from arguments(f"{name}.{member}", inner)
 
 
 def flags():
-    smoke_app = typer.Typer()
-    smoke_app.command()(smoke)
-    commands = {**typer.main.get_command(app).commands, "smoke": typer.main.get_command(smoke_app)}
-    for name, command in commands.items():
+    for name, command in typer.main.get_command(app).commands.items():
         yield from (f"{name} {flag}" for one in command.params for flag in one.opts if "-" in flag)
 
 
@@ -65,7 +68,7 @@ def surface(server):
     }
 
 
-def test_every_released_name_argument_flag_variable_and_route_is_still_there(fake_server):
+def test_every_documented_name_argument_flag_variable_and_route_is_still_there(fake_server):
     now = surface(fake_server)
     for kind, names in json.loads((RELEASED / "surface.json").read_text()).items():
         assert set(names) - set(now[kind]) == set(), kind

@@ -1,12 +1,13 @@
 """`podllm bench`."""
 
+import asyncio
 import sys
 from contextlib import nullcontext, redirect_stdout
 from typing import Annotated, Any
 
 import typer
 
-from podllm.cli.output import AsJson, print_json, print_table
+from podllm.cli.output import AsJson, environment, print_json, print_table
 from podllm.errors import InvalidRequest
 
 _MOST_AT_ONCE = 400  # RunPod's limit for /openai.
@@ -34,16 +35,12 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Check an endpoint, and measure its cold start, speed and cost. Exit 1 if anything fails."""
-    import asyncio
 
-    from podllm.config import read_environment
     from podllm.deploy.bench import bench
     from podllm.deploy.load import Load
-    from podllm.system.logs import hide_secrets
 
     load = Load(_read_levels(concurrency), rounds, prompt_tokens, output_tokens, seconds)
-    environ = read_environment()
-    hide_secrets(environ)
+    environ = environment()
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
         report = asyncio.run(bench(endpoint.strip(), environ, load, price, wait))
     (print_json if as_json else _print)(report)

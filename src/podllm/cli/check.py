@@ -3,15 +3,15 @@
 import json
 import sys
 from contextlib import redirect_stdout
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from rich import filesize
 
+from podllm.cli.output import AsJson
 
-def check(
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-) -> None:
+
+def check(as_json: AsJson = False) -> None:
     """Check the settings and the model without loading weights. Exit 2 on any problem."""
     from podllm.config import Config, read_environment
     from podllm.engine.start.report import make_report

@@ -1,21 +1,18 @@
 """`podllm delete`."""
 
+import asyncio
 from typing import Any
 
-from podllm.cli.output import NameOrId, Yes, confirm
+from podllm.cli.output import NameOrId, Yes, confirm, environment
 
 
 def delete(name: NameOrId, yes: Yes = False) -> None:
     """Delete an endpoint, which stops its workers and cancels its jobs."""
-    import asyncio
 
-    from podllm.config import read_environment
     from podllm.deploy import endpoints
     from podllm.deploy.api import Api
-    from podllm.system.logs import hide_secrets
 
-    environ = read_environment()
-    hide_secrets(environ)
+    environ = environment()
 
     async def find() -> dict[str, Any]:
         async with Api(environ) as api:

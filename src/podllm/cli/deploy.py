@@ -1,26 +1,25 @@
 """`podllm deploy`."""
 
+import asyncio
+import dataclasses
 import sys
 from contextlib import nullcontext, redirect_stdout
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
-from podllm.cli.output import AsJson, Yes, confirm, print_json, print_warnings
+from podllm.cli.output import AsJson, Yes, confirm, environment, print_json, print_warnings
 from podllm.cli.plan import Concurrency, Context, Model
 from podllm.errors import InvalidRequest
 
 
-def _option(meaning: str, value: str, panel: str, **limits: Any) -> Any:
+def _option(panel: str, meaning: str, value: str, **limits: Any) -> Any:
     return typer.Option(help=meaning, metavar=value, rich_help_panel=panel, **limits)
 
 
-def _container(meaning: str, value: str, **limits: Any) -> Any:
-    return _option(meaning, value, "Each worker", **limits)
-
-
-def _scaling(meaning: str, value: str, **limits: Any) -> Any:
-    return _option(meaning, value, "Scaling", **limits)
+_container = partial(_option, "Each worker")
+_scaling = partial(_option, "Scaling")
 
 
 def deploy(
@@ -72,10 +71,7 @@ def deploy(
 
     An update replaces the settings, and keeps what no flag names.
     """
-    import asyncio
-    import dataclasses
-
-    from podllm.config import Findings, read_environment
+    from podllm.config import Findings
     from podllm.deploy import deployment
     from podllm.deploy.proposal import hide_secrets_of
     from podllm.deploy.request import Choices
@@ -85,7 +81,7 @@ def deploy(
         raise InvalidRequest("--name must not be empty.")
     flags: dict[str, Any] = command.params | {"env": read_assignments(env or [])}
     choices = Choices(**{field.name: flags[field.name] for field in dataclasses.fields(Choices)})
-    environ, findings = read_environment(), Findings()
+    environ, findings = environment(), Findings()
     hide_secrets_of(choices, environ)
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
         try:

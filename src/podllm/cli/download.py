@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from podllm.cli.output import print_warnings
+from podllm.cli.output import environment, print_warnings
 
 
 def download(
@@ -21,16 +21,14 @@ def download(
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
-    from podllm.config import Config, baked, read_environment
+    from podllm.config import Config, baked
     from podllm.models.download import Download, check_disk
     from podllm.models.locate import CacheDirs
     from podllm.models.refs import list_model_refs
-    from podllm.system.logs import hide_secrets
 
-    config = Config(read_environment())
+    config = Config(environment())
     settings, findings = config.settings, config.findings
     config.export()
-    hide_secrets()
     image = Path(settings.baked_model_path).expanduser()
     caches = replace(CacheDirs.of(settings, config.text("download_dir")), verify=verify)
     if bake:

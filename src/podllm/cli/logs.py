@@ -1,11 +1,12 @@
 """`podllm logs`."""
 
+import asyncio
 import sys
 from typing import Annotated
 
 import typer
 
-from podllm.cli.output import NameOrId
+from podllm.cli.output import NameOrId, environment
 from podllm.errors import InvalidRequest
 
 
@@ -15,15 +16,11 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until Ctrl-C.")] = False,
 ) -> None:
     """Print the logs of an endpoint's workers, each line after its worker's id."""
-    import asyncio
 
-    from podllm.config import read_environment
     from podllm.deploy import endpoints, worker_logs
     from podllm.deploy.api import Api
-    from podllm.system.logs import hide_secrets
 
-    environ = read_environment()
-    hide_secrets(environ)
+    environ = environment()
 
     def show(worker_id: str, line: str) -> None:
         print(f"{worker_id}  {line}", flush=True)

@@ -1,4 +1,4 @@
-"""What the commands about endpoints print alike."""
+"""What the commands share: options, the environment, and ways to print."""
 
 import json
 import sys
@@ -7,9 +7,19 @@ from typing import Annotated, Any
 
 import typer
 
+from podllm.system.logs import hide_secrets
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 NameOrId = Annotated[str, typer.Argument(metavar="NAME", help="The endpoint's name or id.")]
+
+
+def environment() -> dict[str, str]:
+    """Read the variables, with `.env`, and redact their secrets from all that is printed."""
+    from podllm.config import read_environment
+
+    hide_secrets(environ := read_environment())
+    return environ
 
 
 def print_json(value: Any) -> None:

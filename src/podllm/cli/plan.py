@@ -1,11 +1,12 @@
 """`podllm plan`."""
 
+import asyncio
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich import filesize
 
-from podllm.cli.output import AsJson, print_json, print_table, print_warnings
+from podllm.cli.output import AsJson, environment, print_json, print_table, print_warnings
 
 if TYPE_CHECKING:
     from podllm.deploy.plan import Option, Plan
@@ -30,25 +31,21 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Estimate which of RunPod's GPUs hold a model, and what they cost. Downloads no weights."""
-    import asyncio
 
-    from podllm.config import Config, Findings, read_environment
+    from podllm.config import Config
     from podllm.deploy.needs import read_needs
     from podllm.deploy.plan import Plan
     from podllm.deploy.pools import read_catalog
     from podllm.deploy.variables import with_setting
-    from podllm.system.logs import hide_secrets
 
-    environ, findings = read_environment(), Findings()
-    hide_secrets(environ)
-    config = Config(with_setting(environ, "model", model), findings)
+    config = Config(with_setting(environment(), "model", model))
     needs = read_needs(config, context, concurrency or 1)
-    made = Plan(needs, asyncio.run(read_catalog(environ, findings)))
+    made = Plan(needs, asyncio.run(read_catalog(config.environ, config.findings)))
     if as_json:
-        print_json(made.as_json() | {"warnings": findings.warnings})
+        print_json(made.as_json() | {"warnings": config.findings.warnings})
     else:
         _print(made)
-        print_warnings(findings.warnings)
+        print_warnings(config.findings.warnings)
 
 
 def _print(made: "Plan") -> None:

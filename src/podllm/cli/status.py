@@ -1,10 +1,11 @@
 """`podllm status`."""
 
+import asyncio
 from typing import Annotated, Any
 
 import typer
 
-from podllm.cli.output import AsJson, print_json, print_table, print_warnings
+from podllm.cli.output import AsJson, environment, print_json, print_table, print_warnings
 
 
 def status(
@@ -12,14 +13,10 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show an endpoint's settings, price, workers and jobs. Starts no worker."""
-    import asyncio
 
-    from podllm.config import read_environment
     from podllm.deploy.status import list_endpoints, read_status
-    from podllm.system.logs import hide_secrets
 
-    environ = read_environment()
-    hide_secrets(environ)
+    environ = environment()
     report = asyncio.run(list_endpoints(environ) if name is None else read_status(name, environ))
     if as_json:
         print_json(report)
