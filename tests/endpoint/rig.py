@@ -9,8 +9,8 @@ from contextlib import ExitStack, asynccontextmanager
 
 import aiohttp
 
-from podllm.endpoint.process.child import Parent, serve
-from podllm.endpoint.process.control import Command, Exposure, ServerConfig, line
+from podllm.endpoint.control import Exposure, ServerConfig
+from podllm.endpoint.process.child import serve
 from podllm.endpoint.queue.limits import Limits
 
 
@@ -77,8 +77,11 @@ class Rig:
         async with self.http.get(path) as response:
             return response.status
 
-    def say(self, what, text=""):
-        self._control.sendall(line([what, text]))
+    def say(self, command, value):
+        self._control.sendall(command.line(value))
+
+    def stop(self):
+        self._control.shutdown(socket.SHUT_WR)
 
 
 @asynccontextmanager
@@ -95,19 +98,14 @@ async def open_rig(limits=None, **plan_fields):
             "health_path": "/ping",
             "host": "127.0.0.1",
             "exposure": Exposure.LOOPBACK,
-            "load_balancer": False,
+            "limits": limits or Limits(linger=0),
             "api_key": None,
             "webhook_hosts": [],
             "log_level": "INFO",
         }
         ours, theirs = socket.socketpair()
         stack.enter_context(ours)
-        reader, writer = await asyncio.open_connection(sock=theirs)
-        stack.callback(writer.close)
-        config = ServerConfig(**usual | plan_fields)
-        serving = asyncio.create_task(
-            serve(config, limits or Limits(linger=0), Parent(reader, writer))
-        )
+        serving = asyncio.create_task(serve(ServerConfig(**usual | plan_fields), theirs))
         try:
             async with (
                 asyncio.timeout(120),
@@ -116,5 +114,5 @@ async def open_rig(limits=None, **plan_fields):
             ):
                 yield Rig(url, http, Worker(own), ours)
         finally:
-            ours.sendall(line([Command.STOP, ""]))
+            ours.close()
             await serving

@@ -1,6 +1,6 @@
 import pytest
 
-from podllm.endpoint.process.control import Exposure
+from podllm.endpoint.control import Exposure
 from tests.endpoint.rig import open_rig
 
 JOB = {"input": {}}

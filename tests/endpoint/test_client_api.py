@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from podllm.endpoint.process.control import Command
+from podllm.endpoint.control import Command
 from podllm.errors import InvalidRequest, ServerError, StartupError
 
 JOB = {"input": {"prompt": "Hi"}}

@@ -4,7 +4,7 @@ import json
 import aiohttp
 import pytest
 
-from podllm.endpoint.process.control import Command
+from podllm.endpoint.control import Command
 from podllm.endpoint.queue.limits import Limits
 from podllm.errors import InvalidRequest, ServerError
 from tests.endpoint.rig import open_rig
@@ -114,7 +114,7 @@ async def test_a_stop_fails_open_jobs_and_waits_for_results_to_be_fetched():
     async with open_rig(Limits(linger=60)) as rig:
         finished, unfinished = await rig.start_job(), await rig.submit()
         await rig.worker.finish(finished, ["last"])
-        rig.say(Command.STOP)
+        rig.stop()
         assert "shutting down" in (await rig.ended(unfinished))["error"]
         assert await rig.status_of("/ping") == 503
         assert (await rig.ended(finished["id"]))["output"] == ["last"]

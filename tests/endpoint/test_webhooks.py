@@ -5,7 +5,7 @@ import pytest
 from aiohttp import ClientTimeout, web
 from aiohttp.test_utils import TestServer as LoopbackServer
 
-from podllm.endpoint.process.control import Exposure
+from podllm.endpoint.control import Exposure
 from podllm.endpoint.queue.limits import Limits
 from podllm.endpoint.queue.record import JobRecord
 from podllm.endpoint.queue.webhooks import Webhooks

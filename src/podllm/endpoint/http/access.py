@@ -5,57 +5,91 @@ import ipaddress
 from urllib.parse import urlsplit
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from podllm.endpoint.http.cors import foreign_origin
-from podllm.endpoint.process.control import Exposure
+from podllm.endpoint.control import Exposure, ServerConfig
 from podllm.errors import InvalidRequest
 
+_FOREIGN_ORIGIN = (
+    "A web page of another Origin may not call this server. Add that origin to "
+    "ALLOWED_ORIGINS to allow it."
+)
+_CORS_HEADERS = {
+    "Access-Control-Allow-Methods": "GET, POST",
+    "Access-Control-Allow-Private-Network": "true",
+    "Access-Control-Expose-Headers": "X-Request-Id, Retry-After",
+    "Access-Control-Max-Age": "600",
+}
 
-def check_key(request: web.BaseRequest, key: str) -> None:
+
+def guard(app: web.Application, config: ServerConfig, public: Handler) -> None:
+    """Check the caller of every route of `app` but `public`, and add the CORS headers."""
+    origins = config.allowed_origins
+
+    def is_listed(origin: str | None) -> bool:
+        return origin is not None and ("*" in origins or origin.lower() in origins)
+
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        origin = request.headers.get("Origin")
+        if request.method == "OPTIONS" and origin is not None:  # A preflight never has a key.
+            if not is_listed(origin):
+                raise InvalidRequest(_FOREIGN_ORIGIN, code=403)
+            asked = request.headers.get("Access-Control-Request-Headers", "*")
+            return web.Response(status=204, headers={"Access-Control-Allow-Headers": asked})
+        if request.match_info.handler != public:
+            if config.api_key:
+                _check_key(request, config.api_key)
+            elif config.exposure is not Exposure.OWNER and not is_listed(origin):
+                _refuse_web_pages(request, config)
+        return await handler(request)
+
+    async def add_cors_headers(request: web.Request, response: web.StreamResponse) -> None:
+        if origins:
+            response.headers.add("Vary", "Origin")
+        if (origin := request.headers.get("Origin")) and is_listed(origin):
+            response.headers.update(_CORS_HEADERS | {"Access-Control-Allow-Origin": origin})
+
+    app.middlewares.append(check)
+    app.on_response_prepare.append(add_cors_headers)
+
+
+def _check_key(request: web.Request, key: str) -> None:
     authorization = request.headers.get("Authorization", "")
     scheme, _, rest = authorization.partition(" ")
-    offered = (
-        authorization,
-        rest.strip() if scheme.lower() == "bearer" else "",
-        request.headers.get("X-Api-Key", ""),
-    )
-    if not any(hmac.compare_digest(_bytes(text), _bytes(key)) for text in offered):
+    bearer = rest.strip() if scheme.lower() == "bearer" else ""
+    texts = key, authorization, bearer, request.headers.get("X-Api-Key", "")
+    wanted, *offered = (text.encode(errors="surrogateescape") for text in texts)
+    if not any(hmac.compare_digest(one, wanted) for one in offered):
         raise InvalidRequest(
             "The API key is missing or wrong. Send it in the Authorization header.", code=401
         )
 
 
-def check_not_from_a_page(request: web.BaseRequest, exposure: Exposure, own_host: str) -> None:
-    """A page can send to any address, and can make its own DNS name point at this one.
+def _refuse_web_pages(request: web.Request, config: ServerConfig) -> None:
+    """Refuse cross-site requests, seen in `Origin` or `Sec-Fetch-Site`, and DNS rebinding.
 
-    The first shows in `Origin` or `Sec-Fetch-Site`, the second in `Host`. On a network, programs
-    call by names that cannot be known here, so there only a browser is held to the known ones.
+    On a network, programs call by names unknown here, so only a browser's `Host` is checked.
     """
-    host = request.headers.get("Host", own_host)
-    origin = request.headers.get("Origin")
-    site = request.headers.get("Sec-Fetch-Site")
-    may_be_page = exposure is Exposure.LOOPBACK or origin is not None or site is not None
-    if may_be_page and not _is_own_host(host, exposure, own_host):
-        if origin not in (None, f"http://{host}", f"https://{host}"):
-            raise foreign_origin()
+    host = request.headers.get("Host", config.host)
+    origin, site = request.headers.get("Origin"), request.headers.get("Sec-Fetch-Site")
+    may_be_page = config.exposure is Exposure.LOOPBACK or origin is not None or site is not None
+    is_same_origin = origin in (None, f"http://{host}")
+    if may_be_page and not _is_own_host(host, config):
+        if not is_same_origin and origin != f"https://{host}":
+            raise InvalidRequest(_FOREIGN_ORIGIN, code=403)
         advice = "Set PODLLM_API_KEY to allow that for callers with the key."
         raise InvalidRequest(f"The Host {host!r} does not name this server. {advice}", code=403)
-
     follows_link_to_docs = request.path == "/docs" and origin is None
-    foreign_site = site in ("cross-site", "same-site") and not follows_link_to_docs
-    if foreign_site or origin not in (None, f"http://{host}"):
-        raise foreign_origin()
+    if not is_same_origin or (site in ("cross-site", "same-site") and not follows_link_to_docs):
+        raise InvalidRequest(_FOREIGN_ORIGIN, code=403)
 
 
-def _is_own_host(host: str, exposure: Exposure, own_host: str) -> bool:
+def _is_own_host(host: str, config: ServerConfig) -> bool:
     try:
         name = urlsplit(f"//{host}").hostname or ""
-        if name in ("localhost", own_host.lower()):
+        if name in ("localhost", config.host.lower()):
             return True
-        return ipaddress.ip_address(name).is_loopback or exposure is Exposure.NETWORK
+        return ipaddress.ip_address(name).is_loopback or config.exposure is Exposure.NETWORK
     except ValueError:
         return False
-
-
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")

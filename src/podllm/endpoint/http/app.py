@@ -1,22 +1,25 @@
-"""The public routes, put together."""
+"""The public routes, put together, and the server that runs an app."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import cache
+from typing import Any
 
 from aiohttp import web
+from aiohttp.http import RawRequestMessage
 from aiohttp.typedefs import Handler
 
-from podllm.endpoint.http.access import check_key, check_not_from_a_page
-from podllm.endpoint.http.callers import track_requests
+from podllm.endpoint.control import BACKLOG, ServerConfig
+from podllm.endpoint.http.access import guard
 from podllm.endpoint.http.client_api import ClientApi
-from podllm.endpoint.http.cors import Cors
-from podllm.endpoint.http.docs import docs_routes
 from podllm.endpoint.http.metrics import Metrics
-from podllm.endpoint.http.openai_api import OpenAIApi
+from podllm.endpoint.http.openai_api import openai_routes
 from podllm.endpoint.http.responses import errors_as_json
-from podllm.endpoint.process.control import Exposure, ServerConfig
+from podllm.endpoint.http.submission import Submitter, return_request_id
 from podllm.endpoint.queue.job_queue import JobQueue
-from podllm.jobs.routes import tidy
-from podllm.system.safe_fetch import HostRule
+from podllm.jobs.openai.routes import tidy
 
 _PREFIX = "/v2/{endpoint}"
 
@@ -24,7 +27,7 @@ _PREFIX = "/v2/{endpoint}"
 def _ping(queue: JobQueue) -> Handler:
     async def ping(_request: web.Request) -> web.Response:
         """204 while the model loads, 200 when it is ready, 503 once it has failed or must stop."""
-        if queue.failure or queue.leaving:
+        if queue.failure or queue.draining:
             return web.json_response({"status": "unhealthy"}, status=503)
         return web.json_response({"status": "healthy"}) if queue.ready else web.Response(status=204)
 
@@ -32,7 +35,7 @@ def _ping(queue: JobQueue) -> Handler:
 
 
 async def _name_server(_request: web.Request, response: web.StreamResponse) -> None:
-    """Tells podllm's client that RunPod's rate limits do not apply."""
+    """Tell podllm's client that RunPod's rate limits do not apply."""
     response.headers["Server"] = "podllm"
 
 
@@ -43,40 +46,58 @@ def health_app(queue: JobQueue, path: str) -> web.Application:
 
 
 def public_app(
-    queue: JobQueue,
-    config: ServerConfig,
-    webhook_rule: HostRule,
-    engine_series: Callable[[], Awaitable[str]],
+    queue: JobQueue, config: ServerConfig, engine_series: Callable[[], Awaitable[str]]
 ) -> web.Application:
-    ping, cors = _ping(queue), Cors(config.allowed_origins)
-
-    @web.middleware
-    async def check_access(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if (preflight := cors.preflight(request)) is not None:
-            return preflight
-        if request.match_info.handler != ping:
-            if config.api_key:
-                check_key(request, config.api_key)
-            elif config.exposure is not Exposure.OWNER and not cors.allows(request):
-                check_not_from_a_page(request, config.exposure, config.host)
-        return await handler(request)
-
+    ping, submitter = _ping(queue), Submitter(queue, config.api_key)
+    listed = [
+        *ClientApi(submitter, config.webhook_rule).routes(),
+        web.get("/metrics", Metrics(queue, engine_series).metrics),
+        web.get("/ping", ping),
+        web.get(tidy(config.health_path), ping),
+    ]
     # By path, so that HEALTH_CHECK_PATH can take over a route such as /health.
-    own_routes = {
-        route.path: route
-        for route in [
-            *ClientApi(queue, webhook_rule).routes(),
-            web.get("/metrics", Metrics(queue, engine_series).metrics),
-            web.get("/ping", ping),
-            web.get(tidy(config.health_path), ping),
-        ]
-    }.values()
-    routes = [*own_routes, *docs_routes(own_routes), *OpenAIApi(queue).routes()]
-    prefixed = [web.route(r.method, _PREFIX + r.path, r.handler, **r.kwargs) for r in routes]
+    described = {route.path: route for route in listed}.values()
 
-    app = web.Application(middlewares=[errors_as_json, check_access])
-    app.on_response_prepare.append(_name_server)
-    track_requests(app, config.api_key)
-    app.on_response_prepare.append(cors.add_headers)
-    app.add_routes([*routes, *prefixed])
+    @cache
+    def pages() -> dict[str, tuple[bytes, str]]:
+        from podllm.endpoint.http.openapi import render  # Importing FastAPI would slow the start.
+
+        return render(described)
+
+    async def docs(request: web.Request) -> web.Response:
+        body, content_type = (await asyncio.to_thread(pages))[request.url.name]
+        return web.Response(body=body, content_type=content_type)
+
+    routes = [*described, web.get("/docs", docs), web.get("/openapi.json", docs)]
+    routes += openai_routes(submitter)
+    app = web.Application(middlewares=[errors_as_json])
+    guard(app, config, public=ping)
+    app.on_response_prepare.extend([_name_server, return_request_id])
+    app.add_routes(routes)
+    app.add_routes(web.route(r.method, _PREFIX + r.path, r.handler, **r.kwargs) for r in routes)
     return app
+
+
+@asynccontextmanager
+async def serving(app: web.Application, fd: int) -> AsyncIterator[None]:
+    """Serve `app` on a listening socket, forgiving doubled and trailing slashes."""
+    # Cancelling the handler of a closed connection is how a disconnect reaches the queue.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    assert runner.server
+    make_request = runner.server.request_factory
+
+    # aiohttp's own way is a redirect, which many clients do not follow with a POST.
+    def with_tidy_path(message: RawRequestMessage, *others: Any) -> web.BaseRequest:
+        path = message.url.raw_path
+        if "//" in path or path.endswith("/"):
+            url = message.url.with_path(tidy(path), encoded=True, keep_query=True)
+            message = message._replace(url=url)
+        return make_request(message, *others)
+
+    runner.server.request_factory = with_tidy_path
+    try:
+        await web.SockSite(runner, socket.socket(fileno=fd), backlog=BACKLOG).start()
+        yield
+    finally:
+        await runner.cleanup()

@@ -22,19 +22,26 @@ _split_object = msgspec.json.Decoder(RawBody).decode
 
 
 async def read_object(request: web.Request, limit: float, queue: JobQueue) -> RawBody:
-    """The body must be a JSON object, whatever its content type says."""
-    async with _upload(request, limit, queue) as count:
-        body = await _read(request, limit, count)
+    """Read the body as a JSON object, whatever its content type says."""
+    body = bytearray()
     try:
+        async with _upload(request, limit, queue) as count:
+            async for piece in request.content.iter_any():
+                if len(body) + len(piece) > limit:
+                    raise web.HTTPRequestEntityTooLarge(int(limit), len(body) + len(piece))
+                count(len(piece))
+                body += piece
         return _split(body)
     except RecursionError:
         raise InvalidRequest("The body is nested too deep; a job may nest 100 deep.") from None
     except ValueError as error:
         raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
+    finally:
+        body.clear()  # An error's traceback would keep it until the garbage collector runs.
 
 
 async def read_form(request: web.Request, limit: float, queue: JobQueue) -> RawBody:
-    """A multipart form: files become base64, and repeated or `name[]` fields lists."""
+    """Read a multipart form. Files become base64, and repeated or `name[]` fields lists."""
     async with _upload(request, limit, queue) as count:
         most = int(limit) if math.isfinite(limit) else 0
         count(request.content_length or most)  # aiohttp reads a form in one call.
@@ -51,20 +58,7 @@ async def read_form(request: web.Request, limit: float, queue: JobQueue) -> RawB
     }
 
 
-async def _read(request: web.Request, limit: float, count: Callable[[int], None]) -> bytes:
-    body = bytearray()
-    try:
-        async for piece in request.content.iter_any():
-            if len(body) + len(piece) > limit:
-                raise web.HTTPRequestEntityTooLarge(int(limit), len(body) + len(piece))
-            count(len(piece))
-            body += piece
-        return bytes(body)
-    finally:
-        body.clear()  # An error's traceback would keep it until the garbage collector runs.
-
-
-def _split(body: bytes) -> RawBody:
+def _split(body: bytearray) -> RawBody:
     try:
         return _split_object(body.decode())
     except ValueError:
@@ -95,6 +89,7 @@ def _raw(value: Any) -> Raw:
 async def _upload(
     request: web.Request, limit: float, queue: JobQueue
 ) -> AsyncIterator[Callable[[int], None]]:
+    """Hold an upload to the limits of size and time. Yield the function that counts its bytes."""
     too_large = InvalidRequest(f"The body is over this route's {limit / 1e6:g} MB limit.", code=413)
     if (request.content_length or 0) > limit:
         raise too_large

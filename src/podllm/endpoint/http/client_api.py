@@ -1,15 +1,11 @@
 """RunPod's routes for clients. Each handler's docstring is its text in `/docs`."""
 
-import uuid
-
 from aiohttp import web
 from msgspec import Raw
 
 from podllm.endpoint.http.bodies import read_object
-from podllm.endpoint.http.callers import with_caller
 from podllm.endpoint.http.responses import json_response
-from podllm.endpoint.http.submission import Policy, read_submission
-from podllm.endpoint.queue.job_queue import JobQueue
+from podllm.endpoint.http.submission import Submitter, read_submission
 from podllm.endpoint.queue.record import JobRecord, Status
 from podllm.errors import InvalidRequest
 from podllm.system.safe_fetch import HostRule
@@ -21,9 +17,9 @@ _STREAM_HOLD = 1.0
 
 
 class ClientApi:
-    def __init__(self, queue: JobQueue, webhook_rule: HostRule) -> None:
-        self._queue = queue
-        self._limits = queue.limits
+    def __init__(self, submitter: Submitter, webhook_rule: HostRule) -> None:
+        self._submitter = submitter
+        self._queue = submitter.queue
         self._webhook_rule = webhook_rule
 
     def routes(self) -> list[web.RouteDef]:
@@ -41,34 +37,31 @@ class ClientApi:
 
     async def run(self, request: web.Request) -> web.Response:
         """Queue a job and return its id."""
-        job = await self._submit(request, self._limits.run_bytes, self._limits.run_retention)
-        return json_response(job.report())
+        return json_response((await self._submit(request, sync=False)).report())
 
     async def runsync(self, request: web.Request) -> web.Response:
         """Queue a job and return it finished, or its id and status when the wait runs out."""
         wait = _read_wait(request, _DEFAULT_WAIT_MS)
-        limits = self._limits
-        job = await self._submit(request, limits.request_bytes, limits.runsync_retention, "sync-")
+        job = await self._submit(request, sync=True)
         try:
-            await job.changed.wait_until(job.has_ended, wait)
+            return await self._report(job, wait)
         except BaseException:
             if not job.webhook:  # The caller has left without the id, so no one can ever ask.
                 self._queue.cancel(job)
             raise
-        return self._report(job)
 
     async def status(self, request: web.Request) -> web.Response:
         """A job's status, and its output or error once it has ended."""
-        return await self._report_within(self._find(request), _read_wait(request, 0))
+        return await self._report(self._find(request), _read_wait(request, 0))
 
     async def status_sync(self, request: web.Request) -> web.Response:
         """The job once it has ended, or its id and status when the wait runs out."""
-        return await self._report_within(self._find(request), _read_wait(request, _DEFAULT_WAIT_MS))
+        return await self._report(self._find(request), _read_wait(request, _DEFAULT_WAIT_MS))
 
     async def stream(self, request: web.Request) -> web.Response:
         """The chunks not yet read. Ask until the status is final and the list is empty."""
         job = self._find(request)
-        await job.changed.wait_until(job.has_news, _STREAM_HOLD)
+        await job.changed.wait_until(job.has_updates, _STREAM_HOLD)
         chunks = self._queue.take_chunks(job)
         if job.has_ended() and not chunks:
             job.mark_seen()
@@ -105,53 +98,36 @@ class ClientApi:
         workers = {"idle": int(idle), "running": int(bool(queue.running))}
         return json_response({"jobs": jobs, "workers": workers})
 
-    async def _submit(
-        self, request: web.Request, max_bytes: float, retention: float, id_prefix: str = ""
-    ) -> JobRecord:
-        submission = read_submission(await read_object(request, max_bytes, self._queue))
+    async def _submit(self, request: web.Request, *, sync: bool) -> JobRecord:
+        limit = self._queue.limits.request_bytes if sync else self._queue.limits.run_bytes
+        submission = read_submission(await read_object(request, limit, self._queue))
         if submission.webhook:
             try:
                 self._webhook_rule.check_url(submission.webhook)
             except InvalidRequest as refusal:
                 raise InvalidRequest(f"webhook: {refusal.message}", "webhook") from None
-        policy = submission.policy or Policy()
-        job = JobRecord(
-            id=f"{id_prefix}{uuid.uuid4()}",
-            input=submission.input,
-            execution_timeout=_seconds(policy.executionTimeout) or self._limits.execution_timeout,
-            ttl=_seconds(policy.ttl) or self._limits.ttl,
-            retention=retention,
-            webhook=submission.webhook,
-        )
-        self._queue.submit(with_caller(job, request))
-        return job
+        return self._submitter.submit(request, submission, sync=sync)
 
     def _find(self, request: web.Request) -> JobRecord:
         return self._queue.find(request.match_info["id"])
 
-    async def _report_within(self, job: JobRecord, wait: float) -> web.Response:
+    async def _report(self, job: JobRecord, wait: float) -> web.Response:
         if wait:
             await job.changed.wait_until(job.has_ended, wait)
-        return self._report(job)
-
-    def _report(self, job: JobRecord) -> web.Response:
         if job.has_ended():
             job.mark_seen()
-            if self._limits.forget_when_read:
-                self._queue.forget(job)
+            if self._queue.limits.remove_when_read:
+                self._queue.remove(job)
         return json_response(job.report())
 
 
-def _seconds(milliseconds: float | None) -> float:
-    return (milliseconds or 0) / 1000
-
-
 def _read_wait(request: web.Request, default_ms: int) -> float:
+    """Return the `wait` of the query, in seconds."""
     text = request.query.get("wait")
     if text is None:
-        return _seconds(default_ms)
+        return default_ms / 1000
     if not (text.isdecimal() and len(text) < 10 and int(text) in WAIT_MS):
         raise InvalidRequest(
             f"wait must be {WAIT_MS[0]} to {WAIT_MS[-1]} milliseconds, got {text[:20]!r}.", "wait"
         )
-    return _seconds(int(text))
+    return int(text) / 1000

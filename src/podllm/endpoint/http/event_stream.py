@@ -23,8 +23,7 @@ class EventStream:
         return text
 
     def ending(self, error: PodllmError | None) -> str:
-        """What the worker has not said itself: parsed events lack `[DONE]`, and a job that was
-        ended from outside lacks its error."""
+        """Return the last event, `[DONE]` or the error, unless the worker has sent it."""
         if error is None:
             complete = self._shape.names_events or self._last_text.endswith(sse.DONE)
             return "" if complete else sse.DONE

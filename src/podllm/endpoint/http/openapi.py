@@ -1,21 +1,24 @@
-"""The OpenAPI description, drawn from the routes and from the models that check their input."""
+"""`/docs` and `/openapi.json`, which FastAPI draws from the routes and their input's models."""
 
 from collections.abc import Iterable
-from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from importlib.metadata import version
+from typing import Annotated, Any
 
+import msgspec
 from aiohttp import web
+from fastapi import Body, Depends, FastAPI, Path, Query
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field, create_model
-from pydantic.json_schema import models_json_schema
 
 from podllm.endpoint.http.client_api import WAIT_MS
-from podllm.endpoint.http.responses import JSON
 from podllm.endpoint.http.submission import Submission
 from podllm.endpoint.queue.record import Status
 from podllm.jobs.formats.native.input import Message, NativeInput
 from podllm.jobs.sampling import Sampling
 
-Schema = dict[str, Any]
+_JOB = {"input": {"prompt": "The capital of France is", "sampling_params": {"max_tokens": 8}}}
+_CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
 
 
 def _as_sent(name: str, sent_type: object) -> Any:
@@ -51,78 +54,50 @@ class JobReport(BaseModel):
     error: str | None = Field(default=None, description="An OpenAI error object, as JSON text.")
 
 
-_MODELS = "#/components/schemas/"
-_ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
-_WAIT = {
-    "name": "wait",
-    "in": "query",
-    "description": "Milliseconds to wait for the job to end.",
-    "schema": {"type": "integer", "minimum": WAIT_MS[0], "maximum": WAIT_MS[-1]},
+# These are never called. Their signatures tell FastAPI what a route takes.
+def _job(job: Annotated[JobRequest, Body(examples=[_JOB])]) -> None: ...
+def _id(id: str) -> None: ...
+def _wait(wait: int = Query(None, ge=WAIT_MS[0], le=WAIT_MS[-1], description="In ms.")) -> None: ...
+def _get(route: str = Path(examples=["models"])) -> None: ...
+def _post(
+    body: Annotated[dict[str, Any], Body(examples=[_CHAT])],
+    route: str = Path(examples=["chat/completions"]),
+) -> None: ...
+
+
+_TAKEN_BY_JOB_ROUTES: dict[str, list[Any]] = {
+    "run": [_job],
+    "runsync": [_job, _wait],
+    **{name: [_id, _wait] for name in ("status", "status-sync")},
+    **{name: [_id] for name in ("cancel", "retry", "stream")},
 }
-_JOB = {"input": {"prompt": "The capital of France is", "sampling_params": {"max_tokens": 8}}}
-_CHAT = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
-_REFUSAL = {"description": "An OpenAI error object that names the cause."}
 
 
-def describe(routes: Iterable[web.RouteDef]) -> Schema:
-    _, models = models_json_schema(
-        [(JobRequest, "validation"), (JobReport, "validation")], ref_template=_MODELS + "{model}"
+def render(routes: Iterable[web.RouteDef]) -> dict[str, tuple[bytes, str]]:
+    """Return each page's body and content type, by the page's name."""
+    api = FastAPI(
+        title="podllm",
+        version=version("podllm"),
+        description="RunPod's client API. Each route also answers under `/v2/{endpoint}`.",
+        dependencies=[Depends(HTTPBearer())],
+        responses={"default": {"description": "An OpenAI error object that names the cause."}},
     )
-    paths = {route.path: {route.method.lower(): _operation(route)} for route in routes}
+    for route in routes:
+        taken = _TAKEN_BY_JOB_ROUTES.get(name := route.path.split("/")[1], [])
+        api.add_api_route(
+            route.path,
+            lambda: None,
+            methods=[route.method],
+            name=name,
+            summary=route.handler.__doc__,
+            dependencies=[Depends(signature) for signature in taken],
+            response_model=JobReport if taken and name != "stream" else None,
+        )
+    summary = "An OpenAI route, with its own statuses and SSE. Also under /v1."
+    api.get("/openai/v1/{route}", summary=summary)(_get)
+    api.post("/openai/v1/{route}", summary=summary)(_post)
+    page = get_swagger_ui_html(openapi_url="openapi.json", title="podllm")
     return {
-        "openapi": "3.1.0",
-        "info": {
-            "title": "podllm",
-            "version": _version(),
-            "description": "RunPod's client API. Each route also answers under `/v2/{endpoint}`.",
-        },
-        "paths": paths | {"/openai/v1/{route}": _openai_operations()},
-        "components": {
-            "schemas": models["$defs"],
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
-        },
-        "security": [{"key": []}, {}],
+        "openapi.json": (msgspec.json.encode(api.openapi()), "application/json"),
+        "docs": (bytes(page.body), "text/html"),
     }
-
-
-def _operation(route: web.RouteDef) -> Schema:
-    name = route.path.split("/")[1]
-    success: Schema = {"description": "Success"}
-    operation: Schema = {
-        "summary": route.handler.__doc__ or name,
-        "parameters": [_ID] if "{id}" in route.path else [],
-        "responses": {"200": success, "default": _REFUSAL},
-    }
-    if name in ("run", "runsync"):
-        operation["requestBody"] = _content({"$ref": _MODELS + JobRequest.__name__}, example=_JOB)
-    if name in ("runsync", "status", "status-sync"):
-        operation["parameters"].append(_WAIT)
-    if name in ("run", "runsync", "status", "status-sync", "cancel", "retry"):
-        success |= _content({"$ref": _MODELS + JobReport.__name__})
-    return operation
-
-
-def _openai_operations() -> Schema:
-    def operation(example_route: str) -> Schema:
-        return {
-            "summary": "An OpenAI route, with its own statuses and SSE. Also under /v1.",
-            "parameters": [{**_ID, "name": "route", "example": example_route}],
-            "responses": {"200": {"description": "The route's own answer"}, "default": _REFUSAL},
-        }
-
-    body = _content({"type": "object"}, example=_CHAT)
-    return {
-        "get": operation("models"),
-        "post": {**operation("chat/completions"), "requestBody": body},
-    }
-
-
-def _content(schema: Schema, **example: Any) -> Schema:
-    return {"content": {JSON: {"schema": schema, **example}}}
-
-
-def _version() -> str:
-    try:
-        return version("podllm")
-    except PackageNotFoundError:  # Run from a source folder.
-        return "unknown"

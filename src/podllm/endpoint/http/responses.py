@@ -17,7 +17,7 @@ JSON = "application/json"
 
 
 def json_response(value: Any) -> web.Response:
-    """Any `msgspec.Raw` in `value` is copied in as it is."""
+    """Answer with `value` as JSON. Any `msgspec.Raw` in it is copied in as it is."""
     return web.Response(body=msgspec.json.encode(value), content_type=JSON)
 
 

@@ -1,14 +1,27 @@
-"""The body of `/run` and `/runsync`."""
+"""Turns a request into a queued job, and gives the response its `X-Request-Id`."""
 
 import json
+import logging
+import uuid
+from dataclasses import dataclass
 from typing import Annotated, Any
 
+from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from podllm.endpoint.http.bodies import RawBody
+from podllm.endpoint.queue.job_queue import JobQueue
+from podllm.endpoint.queue.record import JobRecord
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import number, show
+from podllm.jobs.caller import REQUEST_ID, request_id_in
+from podllm.system import strict_json
+from podllm.system.logs import log_fields
 
+log = logging.getLogger(__name__)
+
+# Newer releases of aiohttp warn of a plain name, and older ones take nothing else.
+_JOB: Any = web.RequestKey("job", JobRecord) if hasattr(web, "RequestKey") else "job"
 _WEEK_MS = 7 * 24 * 3600 * 1000
 
 Milliseconds = Annotated[float, number(1, _WEEK_MS)]
@@ -28,6 +41,8 @@ class Policy(BaseModel):
 
 
 class Submission(BaseModel):
+    """The body of `/run` and `/runsync`."""
+
     model_config = ConfigDict(extra="forbid")
 
     input: Any
@@ -57,3 +72,44 @@ def read_submission(body: RawBody) -> Submission:
     if problem["type"] == "value_error":
         raise InvalidRequest(f"{param} {problem['ctx']['error']}.", param)
     raise InvalidRequest(f"{param}: {problem['msg']}, got {show(problem['input'])}.", param)
+
+
+@dataclass(frozen=True)
+class Submitter:
+    queue: JobQueue
+    api_key: str | None
+
+    def submit(self, request: web.Request, submission: Submission, *, sync: bool) -> JobRecord:
+        """Queue a job with its request's headers. `sync` is for a caller who waits for it."""
+        limits, policy = self.queue.limits, submission.policy or Policy()
+        job = JobRecord(
+            id=f"{'sync-' if sync else ''}{uuid.uuid4()}",
+            input=submission.input,
+            execution_timeout=(policy.executionTimeout or limits.execution_timeout * 1000) / 1000,
+            ttl=(policy.ttl or limits.ttl * 1000) / 1000,
+            retention=limits.runsync_retention if sync else limits.run_retention,
+            webhook=submission.webhook,
+            headers=self._headers(request),
+        )
+        self.queue.submit(job)
+        request[_JOB] = job
+        return job
+
+    def _headers(self, request: web.Request) -> bytes:
+        """The headers as JSON, less the endpoint's own key and an unusable request id."""
+        key, headers = self.api_key, dict[str, list[str]]()
+        for name, text in request.headers.items():
+            if not (key and name.lower() in ("authorization", "x-api-key") and key in text):
+                headers.setdefault(name.lower(), []).append(text)
+        headers.pop(REQUEST_ID.lower(), None)
+        if request_id := request_id_in(request.headers):
+            headers[REQUEST_ID.lower()] = [request_id]
+        return strict_json.dumps_plain({name: ", ".join(texts) for name, texts in headers.items()})
+
+
+async def return_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    job: JobRecord | None = request.get(_JOB)
+    if request_id := request_id_in(request.headers) or (job.attempt_id if job else None):
+        response.headers[REQUEST_ID] = request_id
+        if response.status >= 400 and not (job and job.taken_at):  # No worker will log it.
+            log_fields(log, outcome="refused", status=response.status, request_id=request_id)

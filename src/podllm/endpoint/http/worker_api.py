@@ -24,7 +24,7 @@ def worker_app(queue: JobQueue) -> web.Application:
         taken = await queue.take(int(batch_size or 1), _POLL_SECONDS)
         jobs = [
             {
-                "id": job.ticket,
+                "id": job.attempt_id,
                 "input": msgspec.Raw(job.input),
                 HEADERS_FIELD: msgspec.Raw(job.headers),
             }
@@ -33,8 +33,10 @@ def worker_app(queue: JobQueue) -> web.Application:
         return json_response(jobs if batch_size else jobs[0]) if jobs else web.Response(status=204)
 
     async def stop(_request: web.Request) -> web.Response:
-        tickets = await queue.take_stops(_POLL_SECONDS)
-        return json_response({"jobsToStop": tickets}) if tickets else web.Response(status=204)
+        attempt_ids = await queue.take_stops(_POLL_SECONDS)
+        return (
+            json_response({"jobsToStop": attempt_ids}) if attempt_ids else web.Response(status=204)
+        )
 
     async def stream(request: web.Request) -> web.Response:
         upload = _read_upload(await request.read())

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from podllm.config.values import clean, means_unset
+from podllm.endpoint.control import BACKLOG
 from podllm.errors import StartupError
 from podllm.fields.values import clean, means_unset
-
-BACKLOG = 4096
 
 
 @dataclass(frozen=True)

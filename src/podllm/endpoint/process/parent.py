@@ -14,14 +14,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
-from podllm.config import Config
-from podllm.endpoint.process.address import (
-    Address,
-    listen_on_path,
-    listen_on_port,
-    resolve,
-)
-from podllm.endpoint.process.control import Command, Exposure, ServerConfig, line
+from podllm.config import Findings, Settings, read_options
+from podllm.config.values import read_list
+from podllm.endpoint.control import Command, Exposure, ServerConfig
+from podllm.endpoint.process.address import Address, listen_on_path, listen_on_port, resolve
+from podllm.endpoint.queue.limits import LOAD_BALANCER_LIMITS, OWNER_LIMITS, Limits
 from podllm.errors import PodllmError, ServerError, StartupError
 from podllm.fields.values import read_list
 from podllm.system.processes import socket_folder, spawn
@@ -53,6 +50,7 @@ class Endpoint:
             self.queue_socket = f"{beside}.queue"
             worker = listeners.enter_context(listen_on_path(self.queue_socket))
             cleanup.callback(Path(self.queue_socket).unlink, missing_ok=True)
+            limits = LOAD_BALANCER_LIMITS if self._settings.load_balancer else Limits()
             config = ServerConfig(
                 public_fd=public.fileno(),
                 worker_fd=worker.fileno(),
@@ -60,7 +58,7 @@ class Endpoint:
                 health_path=self._address.health_path,
                 host=self._address.host,
                 exposure=exposure,
-                load_balancer=self._settings.load_balancer,
+                limits=OWNER_LIMITS if exposure is Exposure.OWNER else limits,
                 api_key=self._settings.podllm_api_key,
                 allowed_origins=self._settings.allowed_origins or (),
                 webhook_hosts=self._media_hosts,
@@ -85,7 +83,7 @@ class Endpoint:
 
     def set_leaving(self) -> None:
         """Fail the health check, so that a load balancer sends no more while running jobs end."""
-        self._send(Command.LEAVING)
+        self._send(Command.DRAINING)
 
     def set_failed(self, error: PodllmError) -> None:
         """Fail the health check, and answer every open and later job with `error`."""
@@ -108,11 +106,11 @@ class Endpoint:
             signal.raise_signal(signal.SIGTERM)
 
         loop.add_reader(self._control.fileno(), answer)
-        self._send(Command.SHARING_METRICS)
+        self._send(Command.SHARING_METRICS, True)
         try:
             yield
         finally:
-            self._send(Command.NOT_SHARING_METRICS)
+            self._send(Command.SHARING_METRICS, False)
             loop.remove_reader(self._control.fileno())
         if child_died:
             raise ServerError(f"The HTTP server's process ended with code {self._child.wait()}.")
@@ -153,7 +151,8 @@ class Endpoint:
             )
 
     def _stop_child(self) -> None:
-        self._send(Command.STOP)
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)  # Unlike a close, forked copies cannot delay it.
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._child.wait(_STOP_SECONDS)
@@ -162,9 +161,9 @@ class Endpoint:
             self._child.wait()
             self._control.close()
 
-    def _send(self, command: Command, text: str = "") -> None:
+    def _send(self, command: Command, value: object = None) -> None:
         with contextlib.suppress(ConnectionError):
-            self._control.sendall(line([command, text]))
+            self._control.sendall(command.line(value))
 
 
 def media_hosts(config: Config) -> list[str]:

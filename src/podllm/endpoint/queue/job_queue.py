@@ -37,11 +37,11 @@ class JobQueue:
         self._retriable_bytes = 0
         self.waiting: OrderedDict[str, JobRecord] = OrderedDict()
         self.running: dict[str, JobRecord] = {}
-        """By ticket."""
+        """By attempt id."""
         self.outcomes: Counter[Status] = Counter()
         self.retried = 0
         self.ready = False
-        self.leaving = False
+        self.draining = False
         self.failure: PodllmError | None = None
         self._on_end = on_end
         self._to_stop: set[str] = set()
@@ -72,7 +72,7 @@ class JobQueue:
         self._check_room()
         self.jobs[job.id] = job
         self._count(job, _RECORD_BYTES + len(job.input) + len(job.headers))
-        job.ticket = job.id
+        job.attempt_id = job.id
         self._enqueue(job)
 
     def retry(self, job: JobRecord) -> None:
@@ -91,7 +91,7 @@ class JobQueue:
         self._count(job, len(job.input))
         if job.status is Status.TIMED_OUT and job.taken_at is not None:
             # The worker may still be stopping the last try, whose uploads must not count now.
-            job.ticket = f"{job.id}-{uuid.uuid4().hex[:8]}"
+            job.attempt_id = f"{job.id}-{uuid.uuid4().hex[:8]}"
         self.take_chunks(job)
         self.retried += 1
         self._enqueue(job)
@@ -101,7 +101,7 @@ class JobQueue:
             raise InvalidRequest(f"There is no job {job_id!r}; it may have expired.", code=404)
         return self.jobs[job_id]
 
-    def forget(self, job: JobRecord) -> None:
+    def remove(self, job: JobRecord) -> None:
         if self.jobs.pop(job.id, None):
             self._held_bytes -= job.counted_bytes
             self._take_input(job)
@@ -109,7 +109,7 @@ class JobQueue:
             release_memory_soon()
 
     def take_chunks(self, job: JobRecord) -> list[bytes]:
-        """Each chunk is handed out once."""
+        """Remove and return the chunks that no client has read yet."""
         chunks, job.chunks = job.chunks, []
         self._count(job, -sum(map(len, chunks)))
         return chunks
@@ -125,7 +125,7 @@ class JobQueue:
         return len(purged)
 
     def fail_all(self, error: PodllmError) -> None:
-        """No worker will come: end every open job, and every later one, with the first cause."""
+        """Fail every open job, and every later one, with the first error given."""
         self.failure = self.failure or error
         for job in [*self.running.values(), *self.waiting.values()]:
             self._interrupt(job, Status.FAILED, self.failure)
@@ -143,19 +143,19 @@ class JobQueue:
 
     async def take_stops(self, timeout: float) -> list[str]:
         await self._stops.wait_until(lambda: self._to_stop, timeout)
-        tickets, self._to_stop = self._to_stop, set()
-        return list(tickets)
+        attempt_ids, self._to_stop = self._to_stop, set()
+        return list(attempt_ids)
 
-    def add_chunk(self, ticket: str, chunk: bytes) -> None:
-        if job := self.running.get(ticket):
+    def add_chunk(self, attempt_id: str, chunk: bytes) -> None:
+        if job := self.running.get(attempt_id):
             job.chunks.append(chunk)
             self._count(job, len(chunk))
             job.changed.notify()
         else:
-            self._ask_to_stop(ticket)  # The first request may have overtaken the job itself.
+            self._ask_to_stop(attempt_id)  # The first request may have overtaken the job itself.
 
-    def finish(self, ticket: str, output: bytes, error: str | None) -> None:
-        if not (job := self.running.get(ticket)):
+    def finish(self, attempt_id: str, output: bytes, error: str | None) -> None:
+        if not (job := self.running.get(attempt_id)):
             return
         if error is None:
             job.output = output
@@ -200,7 +200,7 @@ class JobQueue:
 
     def _start(self, job: JobRecord) -> None:
         job.status, job.taken_at = Status.IN_PROGRESS, time.monotonic()
-        self.running[job.ticket] = job
+        self.running[job.attempt_id] = job
         timeout = job.execution_timeout
         if job.taken_at + timeout < job.queued_at + job.ttl:
             job.set_timer(timeout, lambda: self._time_out(job, "executionTimeout", timeout))
@@ -211,16 +211,16 @@ class JobQueue:
 
     def _interrupt(self, job: JobRecord, status: Status, error: PodllmError | None = None) -> None:
         if job.status is Status.IN_PROGRESS:
-            self._ask_to_stop(job.ticket)
+            self._ask_to_stop(job.attempt_id)
         self._end(job, status, error.text() if error else None)
 
-    def _ask_to_stop(self, ticket: str) -> None:
-        self._to_stop.add(ticket)
+    def _ask_to_stop(self, attempt_id: str) -> None:
+        self._to_stop.add(attempt_id)
         self._stops.notify()
 
     def _end(self, job: JobRecord, status: Status, error: str | None) -> None:
         self.waiting.pop(job.id, None)
-        self.running.pop(job.ticket, None)
+        self.running.pop(job.attempt_id, None)
         job.status, job.error, job.ended_at = status, error, time.monotonic()
         self._count(job, -len(job.input))
         if status in RETRIABLE:
@@ -229,7 +229,7 @@ class JobQueue:
             self._count(job, -len(job.headers))
             job.input = job.headers = b""
         self.outcomes[status] += 1
-        job.set_timer(job.retention, lambda: self.forget(job))
+        job.set_timer(job.retention, lambda: self.remove(job))
         job.changed.notify()
         self._on_end(job)
         release_memory_soon()

@@ -19,7 +19,7 @@ class Limits:
     ttl: float = 24 * 3600
     run_retention: float = 30 * 60
     runsync_retention: float = 60
-    forget_when_read: bool = False
+    remove_when_read: bool = False
     webhook_pause: float = 10
     linger: float = 3
     """How long a stop waits for clients to fetch what has just ended."""
@@ -34,7 +34,7 @@ OWNER_LIMITS = Limits(
     held_bytes=math.inf,
     execution_timeout=math.inf,
     ttl=math.inf,
-    forget_when_read=True,
+    remove_when_read=True,
     linger=0,
 )
 """For a local Generator, which paces itself and reads each result once."""

@@ -46,7 +46,7 @@ class JobRecord:
     ended_at: float | None = None
     seen_ended: bool = False
     """Whether a client has fetched its end."""
-    ticket: str = ""
+    attempt_id: str = ""
     """The id that the worker knows it by, which changes when a timed-out job is retried."""
     counted_bytes: int = 0
     timer: asyncio.TimerHandle | None = None
@@ -59,7 +59,7 @@ class JobRecord:
     def was_seen_ended(self) -> bool:
         return self.seen_ended
 
-    def has_news(self) -> bool:
+    def has_updates(self) -> bool:
         return bool(self.chunks) or self.has_ended()
 
     def receipt(self) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from podllm.endpoint.http.responses import JSON
 from podllm.endpoint.queue.record import JobRecord
 from podllm.errors import InvalidRequest
 from podllm.system.retries import Backoff, CallFailed, with_retries
@@ -21,7 +20,7 @@ _TRY_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 class Webhooks:
     def __init__(self, rule: HostRule, pause: float) -> None:
-        self.rule = rule
+        self._rule = rule
         self._pause = pause
         self._deliveries: set[asyncio.Task[None]] = set()
 
@@ -51,11 +50,11 @@ class Webhooks:
             log.warning("%s failed (%s), and is given up.", name, failure)
 
     async def _post(self, url: str, body: bytes) -> None:
-        """Each has a session of its own, so that no receiver holds up another."""
-        headers = {"Content-Type": JSON}
+        """Post once, in a session of its own, so that no receiver holds up another."""
+        headers = {"Content-Type": "application/json"}
         try:
             async with (
-                guarded_session(self.rule) as session,
+                guarded_session(self._rule) as session,
                 session.post(url, data=body, headers=headers, timeout=_TRY_TIMEOUT) as response,
             ):
                 if response.method != "POST":

@@ -4,7 +4,11 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum, auto
-from typing import Any
+
+from podllm.endpoint.queue.limits import Limits
+from podllm.system.safe_fetch import HostRule
+
+BACKLOG = 4096
 
 
 class Exposure(StrEnum):
@@ -25,27 +29,26 @@ class ServerConfig:
     health_path: str
     host: str
     exposure: Exposure
-    load_balancer: bool
+    limits: Limits
     api_key: str | None
     webhook_hosts: list[str]
     log_level: str
     allowed_origins: Sequence[str] = ()
 
+    @property
+    def webhook_rule(self) -> HostRule:
+        return HostRule(self.webhook_hosts, allow_loopback=self.exposure is not Exposure.NETWORK)
+
 
 class Command(StrEnum):
-    """The parent's lines are `[command, text]`. The child only ever asks for metrics."""
+    """The parent's lines are `[command, value]`. It stops the child by closing its end."""
 
     READY = auto()
     FAILED = auto()
-    LEAVING = auto()
+    DRAINING = auto()
     SHARING_METRICS = auto()
     METRICS = auto()
-    NOT_SHARING_METRICS = auto()
-    STOP = auto()
+    """The answer to a byte from the child."""
 
-
-ASK_FOR_METRICS = b"?"
-
-
-def line(value: Any) -> bytes:
-    return json.dumps(value).encode() + b"\n"
+    def line(self, value: object = None) -> bytes:
+        return json.dumps([self, value]).encode() + b"\n"
