@@ -3,17 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from builder.tools import nvidia_gpus
+from tests.support.servers import layout_flags
 
-_CPU_EXECUTOR = "benchmarks.contenders.cpu_executor.CpuExecutor"
 ROUND_TRIP_S = 0.04
 USUAL_BATCH = 30
 HANG_TIMEOUT_S = 3600  # Only there to end a hang, even of a large model's start.
-
-
-def layout_flags() -> list[str]:
-    """Has vLLM's own programs lay the engine out as podllm does."""
-    return [] if nvidia_gpus() else ["--distributed-executor-backend", _CPU_EXECUTOR]
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ CANCELLED_SHARE, FAULTY_SHARE = 0.05, 0.03
 # The model's process grows in steps of tens of MB, so a shared limit would hide a leak of ours.
 MOST_GROWTH = {"MB in the worker": 3, "MB in its children": 60, "open files": 10}
 LEAST_JOBS_FOR_GROWTH = 10_000  # The engine needs a quarter of these to warm up.
-LONGEST_PAUSE, TRIES, SECONDS_TO_RELEASE_MEMORY = 0.5, 3, 12
+LONGEST_PAUSE, SECONDS_TO_RELEASE_MEMORY = 0.5, 12
 # Python gives back only wholly empty megabytes, so it may keep the largest job's 160 MB for reuse.
 MOST_MB_KEPT = 250
 
@@ -139,12 +139,9 @@ def try_costly_jobs(worker: Process, queue: Queue, seed: int, rounds: int) -> li
     """Print what each did to a stream beside it, and return what went wrong."""
     problems, pauses, before = [], [0.0], footprint(worker)["MB in the worker"]
     for name, job_input in make_jobs(seed, rounds):
-        # A shared host makes pauses of its own, and those do not repeat.
-        for _ in range(TRIES):
-            trial = try_beside_a_stream(queue, job_input)
-            print(f"{name}: {trial.outcome}, longest pause {trial.longest_pause:.2f} s", flush=True)
-            if trial.longest_pause <= LONGEST_PAUSE or trial.outcome == "server_error":
-                break
+        # One try: a second would find the first's imports, caches and compiled kernels.
+        trial = try_beside_a_stream(queue, job_input)
+        print(f"{name}: {trial.outcome}, longest pause {trial.longest_pause:.2f} s", flush=True)
         pauses.append(trial.longest_pause)
         if trial.longest_pause > LONGEST_PAUSE or trial.outcome == "server_error":
             problems.append(f"The costly job '{name}' hurt another, or failed: {trial}.")

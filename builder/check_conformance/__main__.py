@@ -1,5 +1,6 @@
 import argparse
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -66,27 +67,39 @@ def compare(folder: Path, files: list[str], model: Path) -> tuple[Outcomes, dict
     with podllm_server(model) as url:
         here = dict.fromkeys(passed, "It did not run.") | run_tests(folder, files, url, passed)
         for _ in range(_RETRIES):
-            if again := [test for test in here if here[test] and not is_explained(test)]:
+            if again := list(unexplained(here)):
                 here |= run_tests(folder, files, url, again)
-    return there, {test: failure for test, failure in here.items() if failure}
+    return there, {test: failure for test, failure in here.items() if failure is not None}
 
 
-def is_explained(test: str) -> bool:
-    name = test.partition("[")[0].rpartition("::")[2]
-    return f"`{name}`" in PAGE.read_text()
+def documented_failures() -> dict[str, str]:
+    """Read the manual's table: for each test, the text that its failure must contain."""
+    rows = re.findall(r"(?m)^\| (`test_[^|]*) \| `([^|`]+)` \|", PAGE.read_text())
+    return {name: text for names, text in rows for name in re.findall(r"`(\w+)`", names)}
+
+
+def unexplained(outcomes: Outcomes) -> dict[str, str]:
+    """The failures other than those that the manual gives for the same test."""
+    documented, failures = documented_failures(), {}
+    for test, failure in outcomes.items():
+        expected = documented.get(test.partition("[")[0].rpartition("::")[2])
+        if failure is not None and not (expected and expected in failure):
+            failures[test] = failure
+    return failures
 
 
 def report(there: Outcomes, differences: dict[str, str]) -> bool:
     """Print the result, and return whether the manual explains all of it."""
+    left = unexplained(dict(differences))
     for test, failure in differences.items():
-        label = "explained" if is_explained(test) else "UNEXPLAINED"
+        label = "UNEXPLAINED" if test in left else "explained"
         print(f"{label}: {test.removeprefix(source.TESTS + '/')}\n    {failure[:300]!r}")
     passed = list(there.values()).count(None)
     print(
         f"{passed} of {len(there)} tests pass on vLLM's server with this model, and "
         f"{passed - len(differences)} of those on podllm."
     )
-    return all(map(is_explained, differences))
+    return not left
 
 
 def main() -> None:
@@ -102,7 +115,7 @@ def main() -> None:
             sys.exit(f"vLLM's {source.TESTS} has no {', '.join(missing)}.")
         there, differences = compare(folder, files, model)
     if not report(there, differences):
-        sys.exit(f"Mend each unexplained one, or name it in {PAGE.relative_to(ROOT)}.")
+        sys.exit(f"Mend each unexplained one, or give its failure in {PAGE.relative_to(ROOT)}.")
 
 
 if __name__ == "__main__":

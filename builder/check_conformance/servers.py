@@ -8,11 +8,10 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.conditions import layout_flags
 from tests.support.models import SMOL, fast_dtype
 from tests.support.ports import reserved_port
 from tests.support.process import Process
-from tests.support.servers import serve
+from tests.support.servers import layout_flags, serve
 
 _VARIABLES = {"VLLM_CPU_KVCACHE_SPACE": 2, "TORCHDYNAMO_DISABLE": 1}
 _NAMES_IN_TESTS = ("claude-3-7-sonnet-latest", "zephyr-lora", "HuggingFaceH4/zephyr-7b-beta")

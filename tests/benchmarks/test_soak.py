@@ -8,6 +8,8 @@ from dataclasses import replace
 import pytest
 from yarl import URL
 
+from benchmarks import soak
+from benchmarks.costly_jobs import Trial
 from benchmarks.soak import Order, audit, footprint, growth, make_order
 from tests.support.process import Process
 from tests.support.queue import Job, Request
@@ -64,3 +66,16 @@ def test_memory_that_the_worker_keeps_shows_in_its_footprint():
         worker.popen.send_signal(signal.SIGUSR1)
         worker.wait_for("fat")
         assert footprint(worker)["MB in the worker"] - before == pytest.approx(30, abs=3)
+
+
+@pytest.mark.parametrize(
+    ("first", "fails"),
+    [(Trial("COMPLETED", 0.4), False), (Trial("COMPLETED", 5), True), (Trial("server_error", 0), True)],
+)
+def test_a_costly_job_is_judged_by_its_first_try(monkeypatch, first, fails):
+    trials = iter([first, Trial("COMPLETED", 0.1)])
+    monkeypatch.setattr(soak, "make_jobs", lambda *_: [("cold", b"{}")])
+    monkeypatch.setattr(soak, "try_beside_a_stream", lambda *_: next(trials))
+    monkeypatch.setattr(soak, "footprint", lambda _: {"MB in the worker": 0})
+    monkeypatch.setattr(soak, "SECONDS_TO_RELEASE_MEMORY", 0)
+    assert bool(soak.try_costly_jobs(None, None, seed=0, rounds=1)) is fails

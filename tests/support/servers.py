@@ -1,7 +1,8 @@
-"""Real podllm processes for tests."""
+"""Real servers for tests, checks and benchmarks."""
 
 from contextlib import contextmanager
 
+from builder.tools import nvidia_gpus
 from tests.support.process import READY, Process
 
 REAL = ("-m", "podllm")
@@ -17,3 +18,9 @@ def serve(command=REAL, *, script=None, flags=(), **variables):
         server.url = server.wait_for(r"Listening on (http://[^\s\"]+)")[1]
         server.wait_for(READY)
         yield server
+
+
+def layout_flags() -> list[str]:
+    """Flags that have vLLM's own programs lay the engine out as podllm does."""
+    executor = "tests.support.cpu_executor.CpuExecutor"
+    return [] if nvidia_gpus() else ["--distributed-executor-backend", executor]

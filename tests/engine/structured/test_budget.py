@@ -77,7 +77,7 @@ async def test_a_jobs_sequences_share_a_budget_for_each_step(auto, tokenizer):
 
 
 async def test_costly_compiles_block_no_other_and_end_with_their_last_job(xgrammar):
-    pool = xgrammar.pool(compile_seconds=3600)
+    pool = xgrammar.pool(compile_seconds=3600, megabytes=16_000)  # So that the first try goes on.
 
     async def compile_(fields):
         async with pool.compiled(fields):
@@ -87,7 +87,8 @@ async def test_costly_compiles_block_no_other_and_end_with_their_last_job(xgramm
     (costly,) = await xgrammar.until_processes(bool)
     first.cancel()
     await compile_(CHOICE)
-    assert costly.is_running() or not second.done()
+    assert costly.is_running()
+    assert not second.done()
     second.cancel()
     await xgrammar.until_processes(lambda processes: len(processes) == 1)
     assert not costly.is_running()
