@@ -70,7 +70,11 @@ def test_memory_that_the_worker_keeps_shows_in_its_footprint():
 
 @pytest.mark.parametrize(
     ("first", "fails"),
-    [(Trial("COMPLETED", 0.4), False), (Trial("COMPLETED", 5), True), (Trial("server_error", 0), True)],
+    [
+        (Trial("COMPLETED", 0.4), False),
+        (Trial("COMPLETED", 5), True),
+        (Trial("server_error", 0), True),
+    ],
 )
 def test_a_costly_job_is_judged_by_its_first_try(monkeypatch, first, fails):
     trials = iter([first, Trial("COMPLETED", 0.1)])

@@ -83,7 +83,7 @@ def run(server, job_input, **headers):
     return response.json()["output"], response.headers["X-Request-Id"]
 
 
-def logged(server, request_id, logger="podllm.worker.transcript"):
+def logged(server, request_id, logger="podllm.worker.job_run"):
     pattern = rf'.*"request_id": "{re.escape(request_id)}", "logger": "{logger}".*\n'
     return json.loads(server.wait_for(pattern, timeout=60)[0])
 

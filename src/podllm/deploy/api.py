@@ -38,7 +38,7 @@ class _RateLimited(CallFailed):
 
 
 def _is_half_redirected(environ: Mapping[str, str]) -> bool:
-    """Jobs go to a test server, while endpoints would be made and billed on the real platform."""
+    """Whether jobs go to a test server, while endpoints would be made and billed on RunPod."""
     jobs = environ.get("RUNPOD_ENDPOINT_BASE_URL")
     return bool(jobs and "//api.runpod.ai/" not in jobs and not environ.get(URL_VARIABLE))
 
@@ -72,13 +72,12 @@ class Api:
         await self._session.close()
 
     async def call(self, method: str, path: str, body: Json | None = None, **query: str) -> Json:
-        """The answer. A refusal raises `InvalidRequest`, whose code is the HTTP status."""
+        """Call with retries. A refusal raises `InvalidRequest`, whose code is the HTTP status."""
 
         async def attempt() -> Json:
-            options = {"json": body, "params": query, "timeout": _CALL}
             try:
-                async with self._request(method, path, options) as response:
-                    return self._read(await response.read())
+                async with self._request(method, path, _CALL, json=body, params=query) as reply:
+                    return self._read(await reply.read())
             except CallFailed as failure:
                 if method == "POST" and not isinstance(failure, _RateLimited):
                     raise OutcomeUnknown(str(failure)) from None
@@ -90,7 +89,7 @@ class Api:
             raise ServerError(str(failure)) from None
 
     async def list(self, path: str, key: str, **query: str) -> list[Json]:
-        """The items of every page."""
+        """Return the items of every page."""
         items: list[Json] = []
         while True:
             page = await self.call("GET", path, None, **query)
@@ -105,17 +104,16 @@ class Api:
             query["cursor"] = paging["nextCursor"]
 
     async def events(self, path: str, **query: str) -> AsyncGenerator[Json | None, None]:
-        """Server-sent events, after a None for each connection. A broken stream is resumed."""
+        """Yield server-sent events, after a None for each connection. A broken stream resumes."""
         resume: dict[str, str] = {}
         backoff = Backoff()
         while True:
             failure, connected = CallFailed("The stream ended."), False
             try:
-                options = {"params": query, "headers": dict(resume), "timeout": _STREAM}
-                async with self._request("GET", path, options) as response:
+                async with self._request("GET", path, _STREAM, params=query, headers=resume) as sse:
                     connected = True
                     yield None
-                    async for line in response.content:
+                    async for line in sse.content:
                         field, _, value = line.decode(errors="replace").partition(":")
                         if field == "id":
                             resume["Last-Event-ID"] = value.strip()
@@ -133,11 +131,11 @@ class Api:
 
     @contextlib.asynccontextmanager
     async def _request(
-        self, method: str, path: str, options: Mapping[str, Any]
+        self, method: str, path: str, timeout: aiohttp.ClientTimeout, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             async with self._session.request(
-                method, self._target.url + path, read_bufsize=2**22, **options
+                method, self._target.url + path, timeout=timeout, read_bufsize=2**22, **options
             ) as response:
                 if not response.ok:
                     raise _failure(f"{method} {path}", response, await response.read())

@@ -14,7 +14,7 @@ from podllm.deploy import endpoints, smoke, worker_logs
 from podllm.deploy.api import Api, Json, has_account
 from podllm.deploy.describe import dollars
 from podllm.deploy.first_answer import ask_first
-from podllm.deploy.load import Level, Load, run_level
+from podllm.deploy.load import Load, run_level
 from podllm.deploy.pools import read_catalog
 from podllm.errors import InvalidRequest, PodllmError, ServerError
 
@@ -24,11 +24,10 @@ _CHECK_SECONDS = 60
 
 @dataclass
 class Subject:
-    """What is measured. Only an endpoint of the account has workers that can be counted."""
+    """The endpoint being measured. Only one of the account has workers that can be counted."""
 
     target: Target
     price: float | None
-    balanced: bool = False
     account: tuple[Api, Json] | None = None
 
     async def workers(self) -> list[Json] | None:
@@ -40,7 +39,7 @@ class Subject:
 async def bench(
     name: str, environ: Mapping[str, str], load: Load, price: float | None, wait: float
 ) -> Json:
-    """Prints its progress, and returns the figures."""
+    """Measure an endpoint, printing the progress. Return the figures."""
     async with AsyncExitStack() as cleanup:
         subject = await _find(name, environ, price, cleanup)
         print(_announce(subject, load), flush=True)
@@ -77,13 +76,9 @@ async def _find(
                 raise
         else:
             catalog = await read_catalog(environ, Findings())
-            return Subject(
-                endpoints.target_of(endpoint, environ),
-                price or catalog.worker_price(endpoint.get("gpu")),
-                endpoints.is_load_balancer(endpoint),
-                (api, endpoint),
-            )
-    return Subject(find_target(name, None, environ), price, bool(on_runpod and on_runpod[2]))
+            price = price or catalog.worker_price(endpoint.get("gpu"))
+            return Subject(endpoints.target_of(endpoint, environ), price, (api, endpoint))
+    return Subject(find_target(name, None, environ), price)
 
 
 def _announce(subject: Subject, load: Load) -> str:
@@ -102,14 +97,12 @@ def _announce(subject: Subject, load: Load) -> str:
 
 
 async def _first_answer(subject: Subject, wait: float) -> Json:
-    transport, began = Transport(subject.target), time.monotonic()
+    began = time.monotonic()
     try:
         async with asyncio.timeout(wait):
-            question = await ask_first(transport, subject.balanced)
+            question = await ask_first(subject.target)
     except TimeoutError:
         raise ServerError(f"No answer within {wait:g} s. `podllm status` may say why.") from None
-    finally:
-        await transport.close()
     if not question or "max_tokens" not in question.body:
         raise InvalidRequest("Only a model that generates text can be measured.")
     return {"model": question.body["model"], "first_answer_s": round(time.monotonic() - began, 2)}
@@ -129,29 +122,10 @@ async def _measure(subject: Subject, load: Load, concurrency: int) -> Json:
         level = await run_level(subject.target, load, concurrency)
     finally:
         counting.cancel()
-    return _figures(level, most_workers, subject.price)
+    price, speed = subject.price, level["tokens_per_s"]
+    cost = price * most_workers / 3600 / speed * 1e6 if price and speed else None
+    return level | {"workers": most_workers, "dollars_per_million_tokens": cost}
 
 
 def _count(workers: list[Json], *statuses: str) -> int:
     return sum(worker["status"] in statuses for worker in workers)
-
-
-def _figures(level: Level, workers: int, price: float | None) -> Json:
-    median, slowest = level.first_token_ms()
-    speed = level.tokens_per_second
-    return {
-        "concurrency": level.concurrency,
-        "workers": workers,
-        "answered": len(level.first_token_seconds),
-        "failed": len(level.errors),
-        "errors": list(dict.fromkeys(level.errors)),
-        "seconds": level.seconds,
-        "input_tokens": level.input_tokens,
-        "output_tokens": level.output_tokens,
-        "first_token_ms": median,
-        "slowest_first_token_ms": slowest,
-        "tokens_per_s": speed,
-        "dollars_per_million_tokens": (
-            price * workers / 3600 / speed * 1e6 if price and speed else None
-        ),
-    }

@@ -19,7 +19,7 @@ _COLD_CALLS = "Try it from a shell or from Python. During a cold start, such a c
 def prepare(
     choices: Choices, environ: Mapping[str, str], findings: Findings, *, as_new: bool
 ) -> Proposal:
-    """Changes nothing. `as_new` does not look for an endpoint of that name, and so needs no key."""
+    """Work out the request. `as_new` does not look for an existing endpoint, so needs no key."""
 
     async def find() -> Json | None:
         async with Api(environ) as api:
@@ -31,7 +31,7 @@ def prepare(
 
 
 async def carry_out(proposal: Proposal, environ: Mapping[str, str], wait: float) -> Json:
-    """Prints its progress, and returns the endpoint's id, name and URL."""
+    """Create or update the endpoint, and wait for its answer. Return its id, name and URL."""
     async with Api(environ) as api:
         endpoint = proposal.existing or await endpoints.create(api, proposal.body)
         if proposal.existing and proposal.changes:
@@ -47,8 +47,7 @@ async def carry_out(proposal: Proposal, environ: Mapping[str, str], wait: float)
                     f"run. Deploy again, or run `podllm delete {endpoint['id']}`."
                 ) from None
             if question:
-                balanced = endpoints.is_load_balancer(endpoint)
-                examples = snippets(target.url, question.route, question.body, balanced)
+                examples = snippets(target, question.route, question.body)
                 print(f"It answers. {_COLD_CALLS}\n\n{examples}")
             else:
                 print("A worker is up. It takes neither chat, completions nor embeddings.")

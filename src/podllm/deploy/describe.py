@@ -4,6 +4,7 @@ import json
 import shlex
 from contextlib import suppress
 
+from podllm.client.target import Target
 from podllm.deploy.api import Json
 from podllm.deploy.endpoints import is_load_balancer
 from podllm.deploy.pools import Catalog
@@ -21,7 +22,7 @@ def dollars(amount: float | None) -> str:
 
 
 def shown_variables(endpoint: Json) -> dict[str, str]:
-    """A value that is no setting of ours could be anything, so it is not shown."""
+    """The endpoint's variables, with values hidden unless they are known settings."""
     harmless = ("PORT", "PORT_HEALTH")
     return {
         name: value if is_setting(name) or name in harmless else HIDDEN
@@ -99,9 +100,9 @@ def describe_price(endpoint: Json, catalog: Catalog) -> str:
     )
 
 
-def snippets(url: str, route: str, body: Json, balanced: bool) -> str:
+def snippets(target: Target, route: str, body: Json) -> str:
     """A curl command and an OpenAI program, both of a request that has just worked."""
-    base = f"{url}/v1" if balanced else f"{url}/openai/v1"
+    base = target.url + ("/v1" if target.is_load_balancer else "/openai/v1")
     resource = route.removeprefix("/v1/")
     arguments = ", ".join(f"{name}={json.dumps(value)}" for name, value in body.items())
     return f"""\

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 from podllm.client.target import Target, find_target
 from podllm.deploy.api import Api, Json, OutcomeUnknown
@@ -41,7 +42,7 @@ def _choose(endpoints: list[Json], name_or_id: str) -> Json | None:
 
 
 async def create(api: Api, body: Json) -> Json:
-    """RunPod has no idempotency key and lets names repeat, so this sees to it that one remains."""
+    """Create exactly one endpoint, though RunPod has no idempotency key and lets names repeat."""
     made = await _post(api, body)
     twins = [one for one in await api.list(PATH, "endpoints") if one["name"] == body["name"]]
     oldest = min([made, *twins], key=lambda one: (one["createdAt"], one["id"]))
@@ -81,7 +82,7 @@ async def list_workers(api: Api, endpoint: Json) -> list[Json]:
 
 
 def describe_workers(workers: list[Json]) -> str:
-    """Such as '1 initializing, 2 throttled'."""
+    """Count the workers by state, as in '1 initializing, 2 throttled'."""
     states = Counter(
         worker["status"].lower() + " on the old settings" * bool(worker.get("isStale"))
         for worker in workers
@@ -94,6 +95,7 @@ def is_load_balancer(endpoint: Json) -> bool:
 
 
 def target_of(endpoint: Json, environ: Mapping[str, str]) -> Target:
-    """Where its jobs go."""
+    """Where the endpoint's jobs go."""
     urls = endpoint.get("requestUrls") or {}
-    return find_target(urls.get("base") or urls.get("run") or endpoint["id"], None, environ)
+    target = find_target(urls.get("base") or urls.get("run") or endpoint["id"], None, environ)
+    return replace(target, is_load_balancer=is_load_balancer(endpoint))

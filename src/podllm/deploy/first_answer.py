@@ -13,6 +13,7 @@ from podllm.deploy import endpoints, worker_logs
 from podllm.deploy.api import Api, Json
 from podllm.deploy.stock_image import INSTALL_FAILED
 from podllm.errors import InvalidRequest, PodllmError, ServerError, StartupError
+from podllm.system.tasks import task_group
 
 _QUESTIONS: dict[str, Json] = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 16},
@@ -30,23 +31,27 @@ class Question:
     body: Json
 
 
-async def ask_first(transport: Transport, balanced: bool) -> Question | None:
-    """None where the worker is up, but its model is of a kind that takes none of the questions."""
-    if balanced:
-        await _wait_for_a_worker(transport)
-    for route, body in _QUESTIONS.items():
-        try:
-            answer = await _ask(transport, route, body, balanced)
-        except InvalidRequest as refusal:
-            if refusal.code in (401, 403) or (refusal.param == "endpoint" and not balanced):
-                raise
-        else:
-            return Question(route, {"model": answer.get("model"), **body})
-    return None
+async def ask_first(target: Target) -> Question | None:
+    """Return the first question that is answered, or None if the model takes none of them."""
+    transport, balanced = Transport(target), target.is_load_balancer
+    try:
+        if balanced:
+            await _wait_for_a_worker(transport)
+        for route, body in _QUESTIONS.items():
+            try:
+                answer = await _ask(transport, route, body)
+            except InvalidRequest as refusal:
+                if refusal.code in (401, 403) or (refusal.param == "endpoint" and not balanced):
+                    raise
+            else:
+                return Question(route, {"model": answer.get("model"), **body})
+        return None
+    finally:
+        await transport.close()
 
 
 async def _wait_for_a_worker(transport: Transport) -> None:
-    """A load balancer has no queue. It refuses calls until a worker is ready, and starts one."""
+    """Ping a load balancer, which starts a worker and refuses calls until that is ready."""
     while True:
         try:
             await transport.fetch("GET", "/ping")
@@ -57,8 +62,8 @@ async def _wait_for_a_worker(transport: Transport) -> None:
         await asyncio.sleep(worker_logs.POLL_SECONDS)
 
 
-async def _ask(transport: Transport, route: str, body: Json, balanced: bool) -> Json:
-    if balanced:
+async def _ask(transport: Transport, route: str, body: Json) -> Json:
+    if transport.target.is_load_balancer:
         return await transport.call("POST", route, encode(body))
     # As a job, because RunPod's edge cuts a call to /openai that waits for a cold start.
     job_input = {"openai_route": route, "openai_input": body}
@@ -72,6 +77,10 @@ async def _ask(transport: Transport, route: str, body: Json, balanced: bool) -> 
     return output[0]
 
 
+class _WorkerFailed(Exception):
+    """Its argument is the worker's id."""
+
+
 class StartWatch:
     """Follows the workers' state and logs while the first answer is awaited."""
 
@@ -81,31 +90,19 @@ class StartWatch:
         self._workers: list[Json] | None = None
         self._logs: dict[str, deque[str]] = {}
         self._rolled_out = asyncio.Event()
-        self._failed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
     async def first_answer(self, target: Target, seconds: float) -> Question | None:
-        transport = Transport(target)
-        tasks = asking, _ = (
-            asyncio.create_task(self._ask(transport)),
-            asyncio.create_task(self._watch()),
-        )
         try:
-            ends = asking, self._failed
-            await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-            if asking.done():
-                return asking.result()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-            await transport.close()
-        if self._failed.done():
-            raise StartupError(await self._last_words(self._failed.result()))
-        raise ServerError(self._explain_silence(seconds))
-
-    async def _ask(self, transport: Transport) -> Question | None:
-        await self._rolled_out.wait()  # An answer on the old settings would prove nothing.
-        return await ask_first(transport, endpoints.is_load_balancer(self._endpoint))
+            async with asyncio.timeout(seconds), task_group() as tasks:
+                watching = tasks.create_task(self._watch())
+                await self._rolled_out.wait()  # An answer on the old settings would prove nothing.
+                question = await ask_first(target)
+                watching.cancel()
+        except _WorkerFailed as failure:
+            raise StartupError(await self._explain_failure(str(failure))) from None
+        except TimeoutError:
+            raise ServerError(self._explain_silence(seconds)) from None
+        return question
 
     async def _watch(self) -> None:
         try:
@@ -125,23 +122,19 @@ class StartWatch:
             self._rolled_out.set()
         placed = [one for one in self._current() if one["status"] != "THROTTLED"]
         if placed and all(worker["status"] == "UNHEALTHY" for worker in placed):
-            self._fail(placed[0]["id"])
+            raise _WorkerFailed(placed[0]["id"])
 
     def _on_line(self, worker_id: str, line: str) -> None:
         if any(worker["id"] == worker_id for worker in self._current()):
             self._logs.setdefault(worker_id, deque(maxlen=_LINES_SHOWN)).append(line)
             # RunPod restarts a container that exits, and may go on calling it running.
             if line.strip() == INSTALL_FAILED:
-                self._fail(worker_id)
+                raise _WorkerFailed(worker_id)
 
     def _current(self) -> list[Json]:
         return [worker for worker in self._workers or [] if not worker.get("isStale")]
 
-    def _fail(self, worker_id: str) -> None:
-        if not self._failed.done():
-            self._failed.set_result(worker_id)
-
-    async def _last_words(self, worker_id: str) -> str:
+    async def _explain_failure(self, worker_id: str) -> str:
         try:
             lines = await worker_logs.recent_lines(
                 self._api, self._endpoint, worker_id, _LINES_SHOWN

@@ -11,12 +11,12 @@ from podllm.errors import InvalidRequest
 def choose_gpu(
     choices: Choices, existing: Json, catalog: Catalog, plan: Plan | None, findings: Findings
 ) -> Json:
-    """Those named; else those that the endpoint has, while they will do; else the cheapest."""
+    """Choose the GPUs named; else the endpoint's own, while the model fits; else the cheapest."""
     before = existing.get("gpu") or {}
     if choices.gpu:
         pools = [catalog.pool(name) for name in choices.gpu.split(",")]
-        count = choices.gpus or (max(_fewest(plan, pool) for pool in pools) if plan else 1)
-    elif before and _will_do(choices, before, catalog, plan):
+        count = choices.gpus or (max(_fewest_gpus(plan, pool) for pool in pools) if plan else 1)
+    elif before and _current_gpus_fit(choices, before, catalog, plan):
         if not choices.gpus:
             return {"pools": before["pools"], "count": before.get("count", 1)}
         pools, count = [catalog.pool(name) for name in before["pools"]], choices.gpus
@@ -29,7 +29,7 @@ def choose_gpu(
     return {"pools": list(dict.fromkeys(pool.id for pool in pools)), "count": count}
 
 
-def _fewest(plan: Plan, pool: Pool) -> int:
+def _fewest_gpus(plan: Plan, pool: Pool) -> int:
     if not (best := plan.best_in(pool)).serves:
         raise InvalidRequest(
             f"By the estimate, {_asked(plan)} does not fit {best.gpus} x {pool.id}. "
@@ -38,7 +38,7 @@ def _fewest(plan: Plan, pool: Pool) -> int:
     return best.gpus
 
 
-def _will_do(choices: Choices, before: Json, catalog: Catalog, plan: Plan | None) -> bool:
+def _current_gpus_fit(choices: Choices, before: Json, catalog: Catalog, plan: Plan | None) -> bool:
     count = choices.gpus or before.get("count", 1)
     pools = [pool for pool in catalog.pools if pool.id in before["pools"]]
     if not plan:

@@ -5,18 +5,19 @@ retried, so that a failure is counted and not timed.
 """
 
 import asyncio
-import json
 import random
 import statistics
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import aiohttp
 
 from podllm.client.target import Target
+from podllm.deploy.api import Json
 from podllm.errors import ServerError, read_error
+from podllm.jobs.openai import sse
 
 _WORDS = "time year people way day man thing woman life child world school state".split()  # noqa: SIM905
 
@@ -36,38 +37,18 @@ class Load:
         return sum(self.levels) * self.rounds
 
 
-@dataclass
-class Level:
-    """What was measured at one concurrency."""
-
-    concurrency: int
-    seconds: float = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    first_token_seconds: list[float] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)
-
-    @property
-    def tokens_per_second(self) -> float:
-        return self.output_tokens / self.seconds
-
-    def first_token_ms(self) -> tuple[float | None, float | None]:
-        """The median, and the slowest."""
-        times = [seconds * 1000 for seconds in self.first_token_seconds]
-        return (statistics.median(times), max(times)) if times else (None, None)
-
-
-async def run_level(target: Target, load: Load, concurrency: int) -> Level:
-    level, requests = Level(concurrency), concurrency * load.rounds
+async def run_level(target: Target, load: Load, concurrency: int) -> Json:
+    """Send the requests of one level, and return its figures."""
+    requests, answers, errors = concurrency * load.rounds, list[tuple[float, Json]](), list[str]()
 
     async def caller(session: aiohttp.ClientSession, turns: Iterator[int]) -> None:
         for _ in turns:
             try:
-                await _complete(session, target.url, load, level)
+                answers.append(await _complete(session, target.url, load))
             except ServerError as error:
-                level.errors.append(error.message)
+                errors.append(error.message)
             except (aiohttp.ClientError, OSError, ValueError, LookupError, TypeError) as error:
-                level.errors.append(f"{type(error).__name__}: {error}")
+                errors.append(f"{type(error).__name__}: {error}")
 
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
@@ -80,13 +61,27 @@ async def run_level(target: Target, load: Load, concurrency: int) -> Level:
             async with asyncio.timeout(load.seconds), asyncio.TaskGroup() as callers:
                 for _ in range(concurrency):
                     callers.create_task(caller(session, turns))
-        level.seconds = time.monotonic() - began
-    unfinished = requests - len(level.first_token_seconds) - len(level.errors)
-    level.errors += [f"Not finished within {load.seconds:g} s (--seconds)."] * unfinished
-    return level
+        seconds = time.monotonic() - began
+    unfinished = requests - len(answers) - len(errors)
+    errors += [f"Not finished within {load.seconds:g} s (--seconds)."] * unfinished
+    first_token_ms = [first * 1000 for first, _ in answers]
+    output_tokens = sum(usage["completion_tokens"] for _, usage in answers)
+    return {
+        "concurrency": concurrency,
+        "answered": len(answers),
+        "failed": len(errors),
+        "errors": list(dict.fromkeys(errors)),
+        "seconds": seconds,
+        "input_tokens": sum(usage["prompt_tokens"] for _, usage in answers),
+        "output_tokens": output_tokens,
+        "first_token_ms": statistics.median(first_token_ms) if answers else None,
+        "slowest_first_token_ms": max(first_token_ms, default=None),
+        "tokens_per_s": output_tokens / seconds,
+    }
 
 
-async def _complete(session: aiohttp.ClientSession, url: str, load: Load, level: Level) -> None:
+async def _complete(session: aiohttp.ClientSession, url: str, load: Load) -> tuple[float, Json]:
+    """Stream one completion. Return the seconds to its first token, and its usage."""
     body = {
         # Words of one token each, in a new order, so that the prefix cache cannot help.
         "prompt": " ".join(random.choices(_WORDS, k=load.prompt_tokens)),
@@ -100,16 +95,12 @@ async def _complete(session: aiohttp.ClientSession, url: str, load: Load, level:
         if not response.ok:
             said = read_error(await response.read()).message
             raise ServerError(f"HTTP {response.status}: {said[:300]}")
-        async for line in response.content:
-            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                event = json.loads(line[5:])
-                if "error" in event:
-                    raise ServerError(read_error(event).message)
-                if event["choices"] and first is None:
-                    first = time.monotonic() - began
-                usage = event.get("usage") or usage
+        async for event in sse.parsed(sse.split(response.content.iter_any())):
+            if "error" in event:
+                raise ServerError(read_error(event).message)
+            if event["choices"] and first is None:
+                first = time.monotonic() - began
+            usage = event.get("usage") or usage
     if first is None or usage is None:
         raise ServerError("The stream ended before its last event.")
-    level.input_tokens += usage["prompt_tokens"]
-    level.output_tokens += usage["completion_tokens"]
-    level.first_token_seconds.append(first)
+    return first, {name: usage[name] for name in ("prompt_tokens", "completion_tokens")}

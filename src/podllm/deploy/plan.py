@@ -44,7 +44,7 @@ class Plan:
         return [self.best_in(pool) for pool in self.catalog.pools]
 
     def cheapest(self, gpus: int | None = None) -> Option | None:
-        """Of those that serve; and one that is in stock, if any is."""
+        """The cheapest option that serves, preferring those in stock."""
         options = [self.option(pool, gpus) for pool in self.catalog.pools] if gpus else self.options
         return min(
             (option for option in options if option.serves and option.price_per_hour),
@@ -58,7 +58,7 @@ class Plan:
         return next((option for option in options if option.serves), options[-1])
 
     def gpu_counts(self) -> list[int]:
-        """Those at which the worker uses every GPU."""
+        """The numbers of GPUs at which the worker uses them all."""
         needs, shape = self.needs, self.needs.shape
         others = needs.pipeline_parallel * needs.data_parallel
         if needs.tensor_parallel:
@@ -95,7 +95,7 @@ class Plan:
         )
 
     def _kv_tokens(self, room: float, gpus: int, pool: Pool) -> int:
-        """In sequences of the whole context, as vLLM counts them."""
+        """The tokens that fit in `room`, counted like vLLM in sequences of the whole context."""
         needs = self.needs
         batch = needs.batch_tokens or (8192 if pool.memory_gb >= 80 else 2048)
 

@@ -85,7 +85,7 @@ async def read_catalog(environ: Mapping[str, str], findings: Findings) -> Catalo
 
 
 def _pool(name: str, cards: list[Json]) -> Pool:
-    """A worker may get any card of its pool, so the smallest counts."""
+    """Sum up a pool by its smallest and dearest card, since a worker may get any."""
     prices = [price for card in cards if (price := card["price"].get("serverless"))]
     stock = [level for level in _STOCK if any(card.get("availability") == level for card in cards)]
     return Pool(

@@ -59,7 +59,7 @@ def build_request(
     gpu: Json,
     weights_bytes: int | None,
 ) -> Json:
-    """`existing` is empty for a new endpoint. `weights_bytes` is None where it is unknown."""
+    """Build the request's body. `existing` is empty for a new endpoint."""
     balanced = _is_load_balancer(choices, existing, settings)
     scaling = _scaling(choices, existing, settings, balanced)
     volumes = existing.get("networkVolumes", [])
@@ -120,7 +120,7 @@ def _container(choices: Choices, existing: Json) -> Json:
 
 
 def _env(choices: Choices, existing: Json, sent: Mapping[str, str], balanced: bool) -> Json:
-    """The settings are replaced. The endpoint's other variables stay, until --env empties them."""
+    """Replace the settings, and keep the endpoint's other variables unless --env empties them."""
     others = {**(existing.get("env") or {}), **choices.env}
     env = {name: value for name, value in others.items() if value and not is_setting(name)}
     env |= sent

@@ -125,7 +125,7 @@ def _submit(transport: Transport, **fields: Any) -> Job:
 
 
 async def _complete(transport: Transport, stream: bool) -> bytes:
-    """This call's job cannot be followed or cancelled, so one that can first finds a worker up."""
+    """Call the OpenAI route, whose job cannot be cancelled, once a native job finds a worker."""
     await check_native(transport)
     body = encode({**_ASK, "max_tokens": _TOKENS, "stream": stream})
     return await transport.fetch("POST", "/openai/v1/completions", body)

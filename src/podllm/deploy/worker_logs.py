@@ -7,6 +7,7 @@ from contextlib import aclosing, suppress
 from podllm.deploy import endpoints
 from podllm.deploy.api import Api, Json
 from podllm.errors import InvalidRequest, ServerError
+from podllm.system.tasks import task_group
 
 QUIET_SECONDS = 2.0
 """After this much silence, the past lines are taken to have all come."""
@@ -59,22 +60,16 @@ async def follow(
                 raise
 
     readers: dict[str, asyncio.Task[None]] = {}
-    try:
+    async with task_group() as tasks:
         while True:
             workers = await endpoints.list_workers(api, endpoint)
             on_workers(workers)
             placed = {worker["id"] for worker in workers if worker["status"] != "THROTTLED"}
             for worker_id, reader in list(readers.items()):
-                if reader.done():
-                    readers.pop(worker_id).result()
-                elif worker_id not in placed:
+                if reader.done() or worker_id not in placed:
                     readers.pop(worker_id).cancel()
-            readers |= {one: asyncio.create_task(read(one)) for one in placed - readers.keys()}
+            readers |= {one: tasks.create_task(read(one)) for one in placed - readers.keys()}
             await asyncio.sleep(POLL_SECONDS)
-    finally:
-        for reader in readers.values():
-            reader.cancel()
-        await asyncio.gather(*readers.values(), return_exceptions=True)
 
 
 def _line(event: Json) -> str:

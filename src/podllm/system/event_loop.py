@@ -42,7 +42,7 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 
 def run_to_end(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
-    """`sys.exit` in any task stops a loop. Here it fails only that task."""
+    """Run `work` to its end. A `sys.exit` in another task fails only that task."""
     task = loop.create_task(work)
     while not task.done():
         try:
@@ -53,7 +53,7 @@ def run_to_end(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) ->
 
 
 def limit_wait_for_threads(exit_code: int) -> None:
-    """At exit, Python waits without limit for every thread that is no daemon."""
+    """Bound the wait at exit for threads that are no daemons, which Python leaves unbounded."""
 
     def watch() -> None:
         exiting.wait()

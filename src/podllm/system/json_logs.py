@@ -21,7 +21,7 @@ _plain = logging.Formatter()
 
 
 def use_json_logs(environ: Mapping[str, str] = os.environ) -> None:
-    """For this process and those that it starts. Call it before vLLM is imported."""
+    """Log JSON in this process and its children. Call it before vLLM is imported."""
     os.environ[JSON_LOGS] = "1"
     if environ.get("VLLM_CONFIGURE_LOGGING") != "0" and not environ.get(_CONFIG_VARIABLE):
         # vLLM applies this file again in each of its processes, spawned ones too.

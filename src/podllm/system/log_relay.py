@@ -18,7 +18,7 @@ _STREAMS = (1, 2)
 
 @contextmanager
 def relaying_children() -> Iterator[None]:
-    """Processes that start in the block print through the relay, which ends after the last."""
+    """Send the output of processes started in the block to a relay, which ends after the last."""
     if JSON_LOGS not in os.environ:
         yield
         return

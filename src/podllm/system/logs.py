@@ -85,7 +85,7 @@ def redact(text: str) -> str:
 
 
 def _redact_writes(stream: Any) -> None:
-    """The stream is changed in place, because loggers that exist already hold on to it."""
+    """Patch the stream in place, because loggers that exist already hold on to it."""
     if "write" not in vars(stream):
         write = stream.write
         stream.write = lambda text: write(redact(text))

@@ -24,7 +24,7 @@ _OWN_BYTES = 4 << 30
 
 
 def memory_limit() -> int:
-    """The container's, in bytes. psutil sees only the host's."""
+    """The container's memory in bytes. psutil sees only the host's."""
     limits = [psutil.virtual_memory().total]
     for file in _LIMIT_FILES:
         with suppress(OSError, ValueError):  # Absent, or "max".
@@ -33,12 +33,12 @@ def memory_limit() -> int:
 
 
 def fits_in_page_cache(size: int) -> bool:
-    """Cached pages count against a container's limit, and the first would be dropped unused."""
+    """Whether files of this size stay cached. Cached pages count against a container's limit."""
     return bool(size < 0.9 * min(psutil.virtual_memory().available, memory_limit() - _OWN_BYTES))
 
 
 def release_memory_soon() -> None:
-    """glibc keeps the pages of freed blocks, such as those of a large job, until it is asked."""
+    """Return freed pages to the system in a few seconds. glibc keeps them until it is asked."""
     if _scheduled.acquire(blocking=False):
         timer = threading.Timer(_DELAY_SECONDS, _release)
         timer.daemon = True

@@ -26,7 +26,7 @@ def dumps(value: Any) -> bytes:
 
 
 def dumps_plain(value: Any) -> bytes:
-    """Several times quicker, for a value known to hold only JSON's types and finite numbers."""
+    """Serialise a value of only JSON's types and finite numbers, several times quicker."""
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:

@@ -17,9 +17,9 @@ _IN_A_NEW_INTERPRETER = "from podllm.worker import sdk; sdk.run_fitness_checks()
 
 
 class FitnessChecks:
-    """The checks open CUDA, which would keep this process from forking an engine, and a failed
-    one ends its process. So they run in a child, forked to include those that handler.py registers.
+    """Runs the checks in a child, forked so as to include those that handler.py registers.
 
+    They open CUDA, which would keep this process from forking, and a failed one ends its process.
     Once handler.py has used torch or CUDA, a forked child cannot. The SDK's checks then run in a
     new interpreter, and the registered ones here.
     """
@@ -33,7 +33,7 @@ class FitnessChecks:
             run_registered_checks()
 
     def wait(self) -> None:
-        """Raises `HostError` if a check failed."""
+        """Wait for the checks. Raises `HostError` if one failed."""
         self._child.process.join()
         self.close()
         if code := self._child.process.exitcode:

@@ -26,14 +26,14 @@ class Ping:
 
 
 class Heartbeat:
-    """The job ids are shared through an anonymous file, so an update never blocks."""
+    """Runs the pinging process. It reads the job ids from a file, so an update never blocks."""
 
     def __init__(self, ping: Ping) -> None:
         self._file = _anonymous_file()
-        self.name_jobs([])
+        self.set_jobs([])
         self._process = spawn([__file__], [asdict(ping), self._file], pass_fds=[self._file])
 
-    def name_jobs(self, job_ids: Iterable[str]) -> None:
+    def set_jobs(self, job_ids: Iterable[str]) -> None:
         ids = ",".join(job_ids).encode()
         os.pwrite(self._file, b"%08x%b\n" % (zlib.crc32(ids), ids), 0)
 
@@ -51,7 +51,7 @@ def _anonymous_file() -> int:
 
 
 def _read_job_ids(file: int) -> str:
-    """The checksum shows when a read met a write halfway."""
+    """Read the ids, again if the checksum shows that a write was under way."""
     while True:
         line = os.pread(file, os.fstat(file).st_size, 0).partition(b"\n")[0]
         if line[:8] == b"%08x" % zlib.crc32(line[8:]):

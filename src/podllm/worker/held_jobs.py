@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
+
+from cachetools import FIFOCache, TTLCache
 
 from podllm.errors import PodllmError
 from podllm.jobs.room import Room, current_reservation
@@ -27,27 +28,27 @@ class HeldJobs:
         self,
         handler: Handler,
         room: Room,
-        connection: QueueClient,
+        client: QueueClient,
         heartbeat: Heartbeat | None,
         max_result_bytes: int,
     ) -> None:
         self.on_release: Callable[[], None] = lambda: None
         self._handler = handler
-        self._room = room
-        self._connection = connection
+        self.room = room
+        self.client = client
         self._heartbeat = heartbeat
         self._max_result_bytes = max_result_bytes
         self._runs: dict[str, JobRun] = {}
-        self._lately_released: deque[str] = deque(maxlen=_REMEMBERED)
-        self._early_stops: dict[str, float] = {}
+        self._released = FIFOCache[str, bool](_REMEMBERED)
+        self._early_stops = TTLCache[str, bool](_REMEMBERED, _EARLY_STOP_SECONDS)
         self._failure: PodllmError | None = None
 
     def __len__(self) -> int:
         return len(self._runs)
 
     def unsent_bytes(self) -> int:
-        """Of the answers that are whole, and wait for the queue to take them."""
-        return sum(run.size for run in self._runs.values() if not run.answering)
+        """The size of the finished answers that the queue has yet to accept."""
+        return sum(run.result_bytes for run in self._runs.values() if not run.answering)
 
     def start(self, job: Job) -> None:
         job_id = job["id"]
@@ -56,13 +57,13 @@ class HeldJobs:
                 log.warning("The queue gave job %s twice; it runs once.", job_id)
                 return
             earlier.stop()  # The platform has seen its end, and this is a retry under the same id.
-        current_reservation.set(seat := self._room.reserve())  # The job's task inherits it.
-        run = JobRun(job_id, self._handler(job), self._connection, self._max_result_bytes)
+        current_seat.set(seat := self.room.reserve())  # The job's task inherits it.
+        run = JobRun(job_id, self._handler(job), self.client, self._max_result_bytes)
         self._runs[job_id] = run
-        self._name_jobs()
-        run.on_answered = lambda: self._room.release(seat)
+        self._update_heartbeat()
+        run.on_answered = lambda: self.room.release(seat)
         run.task.add_done_callback(lambda _: self._release(run))
-        if self._early_stops.pop(job_id, 0) > time.monotonic():
+        if self._early_stops.pop(job_id, False):
             run.stop()
         elif self._failure:
             run.fail(self._failure)
@@ -77,19 +78,19 @@ class HeldJobs:
         if self._runs:
             await asyncio.wait([run.task for run in self._runs.values()], timeout=seconds)
 
-    async def abandon(self) -> None:
+    async def cancel_all(self) -> None:
         for run in self._runs.values():
             run.task.cancel()
         await self.wait_empty(1)
 
-    async def obey_stops(self) -> None:
+    async def poll_for_stops(self) -> None:
         """Stop the jobs that the platform cancels or times out. Runs until cancelled."""
-        if not self._connection.has_stop_channel:
+        if not self.client.has_stop_channel:
             log.warning("This queue's URL has no /job-take/, so cancelled jobs run to their end.")
             return
         while True:
             began = time.monotonic()
-            poll = self._connection.jobs_to_stop
+            poll = self.client.jobs_to_stop
             job_ids = await with_retries(poll, log_as="Asking for cancelled jobs")
             if not sum(self._stop(job_id) for job_id in job_ids):
                 await asyncio.sleep(began + EMPTY_POLL_SECONDS - time.monotonic())
@@ -97,20 +98,17 @@ class HeldJobs:
     def _stop(self, job_id: str) -> bool:
         if run := self._runs.get(job_id):
             run.stop()
-        elif job_id not in self._lately_released:
-            # A stop can overtake the poll that carries its job.
-            self._early_stops[job_id] = time.monotonic() + _EARLY_STOP_SECONDS
-            if len(self._early_stops) > _REMEMBERED:
-                del self._early_stops[next(iter(self._early_stops))]
+        elif job_id not in self._released:
+            self._early_stops[job_id] = True  # A stop can overtake the poll that carries its job.
         return run is not None
 
     def _release(self, run: JobRun) -> None:
         if self._runs.get(run.id) is run:
             del self._runs[run.id]
-            self._lately_released.append(run.id)
-            self._name_jobs()
+            self._released[run.id] = True
+            self._update_heartbeat()
             self.on_release()
 
-    def _name_jobs(self) -> None:
+    def _update_heartbeat(self) -> None:
         if self._heartbeat:
-            self._heartbeat.name_jobs(self._runs)
+            self._heartbeat.set_jobs(self._runs)

@@ -1,44 +1,51 @@
-"""One job, from taken to delivered."""
+"""One job, from taken to delivered: serialised once, held to the limits, uploaded and logged."""
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import aclosing
-from functools import partial
+from typing import Any, Protocol
 
-from podllm.errors import PodllmError, ServerError
-from podllm.jobs.service import Delivery, Reply
+from podllm.errors import InvalidRequest, PodllmError, ServerError, read_error
+from podllm.jobs.service import MAX_CHUNK_BYTES, Delivery, Reply, check_result_size
 from podllm.system import strict_json
-from podllm.worker.protocol import QueueClient, Undelivered
-from podllm.worker.transcript import Transcript, fits_a_chunk, output_body, public_error
+from podllm.system.logs import current_request_id, log_fields, redact
+from podllm.worker.protocol import Undelivered
 
 log = logging.getLogger(__name__)
 
+_OUTPUT = b'{"output":%b}'
+_LARGEST_CHUNK = MAX_CHUNK_BYTES - len(_OUTPUT % b"")
+_LONGEST_MESSAGE = 8000
+
+
+class Uploader(Protocol):
+    async def send_chunk(self, job_id: str, body: bytes) -> None: ...
+    async def send_result(self, job_id: str, body: bytes, *, has_stream: bool) -> None: ...
+
 
 class JobRun:
-    """Starts at once. Whatever happens, `task` ends and the job logs one line."""
+    """Answers a job and uploads its output. Whatever happens, `task` ends and logs one line."""
 
-    def __init__(
-        self, job_id: str, reply: Reply, connection: QueueClient, max_result_bytes: int
-    ) -> None:
+    def __init__(self, job_id: str, reply: Reply, uploader: Uploader, max_bytes: int) -> None:
         self.id = job_id
+        self.streamed = reply.delivery is Delivery.STREAM
         self.answering = True
         """False once only the last uploads are left, or the job was stopped."""
         self.on_answered: Callable[[], None] = lambda: None
+        self.error: PodllmError | None = None
+        self.result_bytes = len(_OUTPUT % b"[")
         self._reply = reply
-        self._connection = connection
-        has_stream = reply.delivery is not Delivery.RESULT_ONLY
-        self._send_result = partial(connection.send_result, job_id, has_stream=has_stream)
-        self._transcript = Transcript(job_id, reply, max_result_bytes)
+        self._uploader = uploader
+        self._max_bytes = max_bytes
+        self._chunks: list[bytes] = []
         self._outcome = "undelivered"
-        self._error: PodllmError | None = None
         self._interruption: asyncio.Timeout | None = None
+        self._taken_at = time.monotonic()
+        self._first_chunk_at: float | None = None
         self.task = asyncio.create_task(self._run())
-        self.task.add_done_callback(lambda _: self._transcript.log(self._outcome, self._error))
-
-    @property
-    def size(self) -> int:
-        return self._transcript.result_bytes
+        self.task.add_done_callback(lambda _: self._log())
 
     def stop(self) -> None:
         """End the job with no result: the platform has ended it already."""
@@ -48,59 +55,109 @@ class JobRun:
 
     def fail(self, error: PodllmError) -> None:
         """End the job with this error, unless its answer is already whole."""
-        if self.answering and not self._error:
-            self._error = public_error(error)
+        if self.answering and not self.error:
+            self.error = _public_error(error)
             if self._interruption:
                 self._interruption.reschedule(0)
 
     async def _run(self) -> None:
-        if not self._error:
+        if not self.error:
             await self._answer()
         self.answering = False
         self.on_answered()
         try:
-            if not self._error:
+            if not self.error:
                 await self._deliver_result()
-            if self._error:
-                await self._deliver_error(self._error)
+            if self.error:
+                if self.streamed:
+                    await self._try_send(strict_json.dumps(self._reply.error_chunk(self.error)))
+                await self._send_result(strict_json.dumps({"error": self.error.text()}))
         except Undelivered as reason:
             log.error("The queue did not take the end of job %s (%s).", self.id, reason)
         else:
-            self._outcome = "failed" if self._error else "completed"
+            self._outcome = "failed" if self.error else "completed"
 
     async def _answer(self) -> None:
-        streamed = self._reply.delivery is Delivery.STREAM
         try:
             async with asyncio.timeout(None) as self._interruption, aclosing(self._reply.chunks):
                 async for chunk in self._reply.chunks:
-                    piece = self._transcript.add(chunk)
-                    if streamed:
-                        await self._connection.send_chunk(self.id, output_body(piece))
+                    encoded = self._add(chunk)
+                    if self.streamed:
+                        await self._uploader.send_chunk(self.id, _OUTPUT % encoded)
         except Undelivered as reason:
-            self._error = ServerError(f"The queue did not take a chunk of the stream ({reason}).")
+            self.error = ServerError(f"The queue did not take a chunk of the stream ({reason}).")
         except (Exception, asyncio.CancelledError) as error:
             if self.task.cancelling():
                 raise asyncio.CancelledError from error
-            self._error = self._error or public_error(error)
+            self.error = self.error or _public_error(error)
+
+    def _add(self, chunk: Any) -> bytes:
+        """Keep a chunk for the result, and return it as JSON. Raises if it cannot be delivered."""
+        self._first_chunk_at = self._first_chunk_at or time.monotonic()
+        encoded = self._reply.encode(chunk)
+        if self.streamed and len(encoded) > _LARGEST_CHUNK:
+            raise InvalidRequest(
+                f"One chunk of this stream is {len(encoded):,} bytes and cannot be split, but a "
+                f"chunk may be {MAX_CHUNK_BYTES:,}. Send the job without stream, or ask for less."
+            )
+        self.result_bytes += len(encoded) + 1
+        if not self.streamed:
+            check_result_size(self.result_bytes, self._max_bytes)
+        self._chunks.append(encoded)
+        if self.result_bytes > self._max_bytes:
+            self._chunks.clear()
+        return encoded
 
     async def _deliver_result(self) -> None:
         if self._reply.delivery is Delivery.WHOLE:
-            for piece in self._transcript.pieces:
-                await self._offer_chunk(piece)
+            for chunk in self._chunks:
+                await self._try_send(chunk)
+        if self.result_bytes > self._max_bytes:
+            self._chunks = [strict_json.dumps({"streamed_only": True, "usage": self._reply.usage})]
         try:
-            await self._send_result(self._transcript.result_body())
+            await self._send_result(_OUTPUT % (b"[%b]" % b",".join(self._chunks)))
         except Undelivered as reason:
-            self._error = ServerError(f"The queue did not take the result ({reason}).")
+            self.error = ServerError(f"The queue did not take the result ({reason}).")
 
-    async def _deliver_error(self, error: PodllmError) -> None:
-        if self._reply.delivery is Delivery.STREAM:
-            await self._offer_chunk(strict_json.dumps(self._reply.error_chunk(error)))
-        await self._send_result(strict_json.dumps({"error": error.text()}))
+    async def _send_result(self, body: bytes) -> None:
+        has_stream = self._reply.delivery is not Delivery.RESULT_ONLY
+        await self._uploader.send_result(self.id, body, has_stream=has_stream)
 
-    async def _offer_chunk(self, piece: bytes) -> None:
+    async def _try_send(self, chunk: bytes) -> None:
         """Send a chunk that the result repeats, so that losing it must not cost the result."""
-        if fits_a_chunk(piece):
+        if len(chunk) <= _LARGEST_CHUNK:
             try:
-                await self._connection.send_chunk(self.id, output_body(piece))
+                await self._uploader.send_chunk(self.id, _OUTPUT % chunk)
             except Undelivered as reason:
                 log.warning("The queue did not take a chunk of job %s (%s).", self.id, reason)
+
+    def _log(self) -> None:
+        first, request_id = self._first_chunk_at, self._reply.request_id or self.id
+        fields: dict[str, object] = {
+            "job": self.id,
+            "outcome": self._outcome,
+            "input_tokens": self._reply.usage.get("input", 0),
+            "output_tokens": self._reply.usage.get("output", 0),
+            "first_chunk_ms": round((first - self._taken_at) * 1000) if first else None,
+            "total_ms": round((time.monotonic() - self._taken_at) * 1000),
+        }
+        if isinstance(self.error, InvalidRequest):  # Its message may quote the prompt.
+            fields |= {"error": self.error.type, "param": self.error.param}
+        elif self.error:
+            fields |= {"error": self.error.type, "message": self.error.message[:300]}
+        if request_id != self.id:
+            fields["request_id"] = request_id
+        current_request_id.set(request_id)
+        log_fields(log, **fields)
+
+
+def _public_error(error: BaseException) -> PodllmError:
+    """The error as a caller may see it: short, with no secret and no traceback."""
+    if not isinstance(error, PodllmError):
+        log.error("A job met an unexpected error.", exc_info=error)
+        error = ServerError(f"The worker met an unexpected {type(error).__name__}; see its log.")
+    message = redact(str(error.message))
+    if len(message) > _LONGEST_MESSAGE:
+        message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
+    param = error.param and redact(str(error.param))[:200]
+    return read_error({"message": message, "type": error.type, "param": param, "code": error.code})

@@ -47,7 +47,7 @@ async def work(
                     on_stop()
                     await _shut_down(intake, jobs, settings.shutdown_grace, hurry, broken)
                 if broken.done():
-                    intake.abandon()  # A job that came now could only fail.
+                    intake.abort()  # A job that came now could only fail.
                     jobs.fail_all(broken.result())
                     await jobs.wait_empty(_UPLOADS_WHEN_BROKEN)
                     raise broken.result()
@@ -59,7 +59,7 @@ async def answer_with_error(queue: RunPodQueue, error: StartupError, handler: Ha
     """Fail jobs with the cause of a failed start, too slowly to drain a shared queue."""
     log.error("Jobs are answered with this error for %g s: %s", ANSWER_SECONDS, error.message)
     with stop_requests() as (stop, hurry):
-        slowly = _taking_jobs(queue, handler, Room(1), 1, MAX_CHUNK_BYTES, rest=1)
+        slowly = _taking_jobs(queue, handler, Room(1), 1, MAX_CHUNK_BYTES, pause=1)
         async with slowly as (intake, jobs):
             await _first_of(stop, seconds=ANSWER_SECONDS)
             await _shut_down(intake, jobs, POLL_LINGER, hurry)
@@ -72,21 +72,21 @@ async def _taking_jobs(
     room: Room,
     slots: int | None,
     max_result_bytes: int,
-    rest: float = 0,
+    pause: float = 0,
 ) -> AsyncIterator[tuple[Intake, HeldJobs]]:
-    """Jobs are taken and answered while the block runs."""
+    """Take and answer jobs while the block runs."""
     async with AsyncExitStack() as undo:
         heartbeat = Heartbeat(queue.ping) if queue.ping else None
         if heartbeat:
             undo.callback(heartbeat.close)
-        connection = QueueClient(queue)
-        undo.push_async_callback(connection.close)
-        jobs = HeldJobs(handler, room, connection, heartbeat, max_result_bytes)
-        undo.push_async_callback(jobs.abandon)
-        undo.callback(asyncio.create_task(jobs.obey_stops()).cancel)
+        client = QueueClient(queue)
+        undo.push_async_callback(client.close)
+        jobs = HeldJobs(handler, room, client, heartbeat, max_result_bytes)
+        undo.push_async_callback(jobs.cancel_all)
+        undo.callback(asyncio.create_task(jobs.poll_for_stops()).cancel)
         linger = _LOCAL_POLL_LINGER if queue.socket_path else POLL_LINGER
-        intake = Intake(connection, jobs, room, slots=slots, rest_after_job=rest, linger=linger)
-        undo.callback(intake.abandon)
+        intake = Intake(jobs, slots, pause, linger)
+        undo.callback(intake.abort)
         yield intake, jobs
 
 
@@ -105,7 +105,7 @@ async def _shut_down(
     await _first_of(drained, hurry, *broken, seconds=grace)
     if not any(future.done() for future in broken):
         if hurry.done():
-            intake.abandon()
+            intake.abort()
         jobs.fail_all(ServerError("The worker shut down before the job ended. Retry.", code=503))
         await _first_of(drained, *broken, seconds=_UPLOADS_AT_SHUTDOWN)
     drained.cancel()

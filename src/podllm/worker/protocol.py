@@ -65,11 +65,9 @@ class QueueClient:
             raise CallFailed("its answer is no list of jobs") from None
 
     async def send_chunk(self, job_id: str, body: bytes) -> None:
-        """Raises `Undelivered`."""
         await self._upload(self._queue.stream_url, "isStream=false", job_id, body)
 
     async def send_result(self, job_id: str, body: bytes, *, has_stream: bool) -> None:
-        """Raises `Undelivered`."""
         query = "isStream=true" if has_stream else "isStream=false"
         await self._upload(self._queue.result_url, query, job_id, body)
 
@@ -88,6 +86,7 @@ class QueueClient:
         return body
 
     async def _upload(self, template: str, query: str, job_id: str, body: bytes) -> None:
+        """Post `body`, with retries. Raises `Undelivered`."""
         url = _with_query(template.replace("$ID", quote(job_id, safe="")), query)
         silence = FIRST_SILENCE + len(body) / _SLOWEST_BYTES_PER_SECOND
         headers = {**_UPLOAD_HEADERS, "X-Request-ID": job_id}

@@ -24,7 +24,7 @@ class RunPodQueue:
 
     @classmethod
     def from_env(cls, environ: Mapping[str, str]) -> Self | None:
-        """None when the environment names no queue."""
+        """Read the queue from RunPod's variables. Return None if they name none."""
         if not environ.get("RUNPOD_WEBHOOK_GET_JOB"):
             return None
         worker_id = environ.get("RUNPOD_POD_ID") or str(uuid.uuid4())

@@ -16,25 +16,25 @@ _WITHOUT_THE_SDKS_CHECKS = {
 
 
 def run_fitness_checks() -> None:
-    """A failed check prints its cause and ends the process."""
+    """Run every check. One that fails prints its cause and ends the process."""
     asyncio.run(_fitness().run_fitness_checks())
 
 
 def run_registered_checks() -> None:
-    """Only handler.py's own."""
+    """Run only the checks that handler.py has registered."""
     if "runpod" in sys.modules:
         os.environ.update(_WITHOUT_THE_SDKS_CHECKS)
         run_fitness_checks()
 
 
 def disable_fitness_checks() -> None:
-    """A second run would open CUDA in the worker's process, beside the loaded model."""
+    """Keep the SDK from running the checks again, which would open CUDA beside the model."""
     os.environ.update(_WITHOUT_THE_SDKS_CHECKS)
     _fitness().clear_fitness_checks()
 
 
 def end_heartbeat_with_worker() -> None:
-    """The SDK forks its heartbeat, which would go on naming the jobs of a killed worker."""
+    """Tie the SDK's forked heartbeat to this process, or it would outlive a killed worker."""
     worker_pid = os.getpid()
     os.register_at_fork(after_in_child=lambda: die_with_parent(worker_pid))
     os.register_at_fork(after_in_child=reset_signals)

@@ -7,17 +7,17 @@ import signal
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from podllm.config import Settings
 from podllm.config.settings import FIXED_CONCURRENCY
-from podllm.errors import PodllmError, ServerError
-from podllm.jobs.service import Delivery, Job, Service
+from podllm.errors import ServerError
+from podllm.jobs.service import Job, Service
 from podllm.system.event_loop import new_event_loop, run_to_end
 from podllm.system.signals import Interruption, interrupted_by
 from podllm.worker import sdk
-from podllm.worker.transcript import Transcript, public_error
+from podllm.worker.job_run import JobRun
 
 T = TypeVar("T")
 
@@ -62,10 +62,26 @@ def work_under_sdk(
         bridge.call(service.stop()).result()
 
 
-def _this_task() -> asyncio.Task[Any]:
-    task = asyncio.current_task()
-    assert task
-    return task
+class _Outbox(asyncio.Queue[Any]):
+    """Stands in for the queue's client, and hands a job's uploads to the SDK's handler."""
+
+    run: JobRun
+
+    async def send_chunk(self, job_id: str, body: bytes) -> None:
+        """Return once the SDK has uploaded the chunk, so that a backlog merges meanwhile."""
+        if self.run.streamed:
+            chunk = json.loads(body)["output"]
+            # The SDK would take a failed stream's last chunk, if an object, for the job's error.
+            if not (self.run.error and isinstance(chunk, dict)):
+                self.put_nowait(chunk)
+                await self.join()
+
+    async def send_result(self, job_id: str, body: bytes, *, has_stream: bool) -> None:
+        """Pass on the error, or else the chunks not yet sent. The SDK makes a result of them."""
+        result = json.loads(body)
+        rest = [result] if "error" in result else [] if self.run.streamed else result["output"]
+        for chunk in (*rest, _END):
+            self.put_nowait(chunk)
 
 
 class _Bridge:
@@ -74,8 +90,8 @@ class _Bridge:
     def __init__(self, service: Service, max_result_bytes: int) -> None:
         self.cause: ServerError | None = None
         self._service = service
-        self._max_result_bytes = max_result_bytes
-        self._interruptions: set[asyncio.Timeout] = set()
+        self._max_bytes = max_result_bytes
+        self._runs: set[JobRun] = set()
         self._loop = new_event_loop()
         forever = self._loop, asyncio.Event().wait()
         threading.Thread(target=run_to_end, args=forever, name="service", daemon=True).start()
@@ -87,55 +103,29 @@ class _Bridge:
         """Once the engine breaks, fail its jobs and leave the SDK's loop."""
         self.cause = await self._service.wait_broken()
         os.kill(os.getpid(), signal.SIGTERM)
-        for interruption in self._interruptions:
-            interruption.reschedule(0)
+        for run in self._runs:
+            run.fail(self.cause)
         await asyncio.sleep(_UPLOADS_WHEN_BROKEN)
         os.kill(os.getpid(), signal.SIGUSR1)  # The SDK would wait for its long polls.
 
     async def handler(self, job: Job) -> AsyncGenerator[Any, None]:
-        """Runs on the SDK's loop. Each chunk is made when asked for, so that a backlog merges."""
-        asks: asyncio.Queue[Future[Any]] = asyncio.Queue()
-        answering = self.call(self._answer(job, asks))
+        """Yield a job's chunks, on the SDK's loop."""
+        outbox, task = _Outbox(), asyncio.current_task()
+        answering = self.call(self._answer(job, outbox))
         # The SDK never closes this generator when it cancels a job during an upload.
-        _this_task().add_done_callback(lambda _: answering.cancel())
-        while True:
-            ask: Future[Any] = Future()
-            ask.set_running_or_notify_cancel()
-            self._loop.call_soon_threadsafe(asks.put_nowait, ask)
-            if (chunk := await asyncio.wrap_future(ask)) is _END:
-                return
+        assert task
+        task.add_done_callback(lambda _: answering.cancel())
+        while (chunk := await asyncio.wrap_future(self.call(outbox.get()))) is not _END:
             yield chunk
+            self._loop.call_soon_threadsafe(outbox.task_done)
 
-    async def _answer(self, job: Job, asks: asyncio.Queue[Future[Any]]) -> None:
-        reply = self._service.reply(job)
-        transcript = Transcript(job["id"], reply, self._max_result_bytes)
-        outcome = "stopped"
-        error: PodllmError | None = None
-        ask: Future[Any] | None = None
+    async def _answer(self, job: Job, outbox: _Outbox) -> None:
+        outbox.run = run = JobRun(job["id"], self._service.reply(job), outbox, self._max_bytes)
+        self._runs.add(run)
+        if self.cause:
+            run.fail(self.cause)
         try:
-            try:
-                async with asyncio.timeout(0 if self.cause else None) as interruption:
-                    self._interruptions.add(interruption)
-                    async with aclosing(reply.chunks):
-                        ask = await asks.get()
-                        async for chunk in reply.chunks:
-                            ask.set_result(json.loads(transcript.add(chunk)))
-                            ask = await asks.get()
-            except (Exception, asyncio.CancelledError) as raised:
-                if _this_task().cancelling():
-                    raise
-                error = public_error(self.cause or raised)
-            finally:
-                self._interruptions.discard(interruption)
-            if not ask or ask.done():
-                ask = await asks.get()
-            # The SDK takes a chunk with an `error` key for the job's failure.
-            if error and reply.delivery is Delivery.STREAM:
-                last = reply.error_chunk(error)
-                if not isinstance(last, dict):
-                    ask.set_result(last)
-                    ask = await asks.get()
-            outcome = "failed" if error else "completed"
-            ask.set_result({"error": error.text()} if error else _END)
+            await asyncio.wait([run.task])
         finally:
-            transcript.log(outcome, error)
+            self._runs.remove(run)
+            run.stop()

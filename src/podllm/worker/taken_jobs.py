@@ -22,7 +22,7 @@ _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 
 
 async def read_jobs(body: bytes) -> list[Job]:
-    """Raises `CallFailed` when the answer has content but no job."""
+    """Parse a poll's answer. Raises `CallFailed` when it has content but no job."""
     try:
         parsed = _parse(body) if len(body) < _MANY_VALUES else await asyncio.to_thread(_parse, body)
     except (ValueError, RecursionError):
@@ -37,7 +37,7 @@ async def read_jobs(body: bytes) -> list[Job]:
 
 
 def _has_id(entry: Any) -> bool:
-    """An id must fit in a header, or no result could name it."""
+    """Whether the entry has an id that fits in a header, as its result must name it."""
     job_id = entry.get("id") if isinstance(entry, dict) else None
     return type(job_id) in (str, int) and job_id != "" and str(job_id).isprintable()
 

@@ -33,10 +33,8 @@ def worker_app(queue: JobQueue) -> web.Application:
         return json_response(jobs if batch_size else jobs[0]) if jobs else web.Response(status=204)
 
     async def stop(_request: web.Request) -> web.Response:
-        attempt_ids = await queue.take_stops(_POLL_SECONDS)
-        return (
-            json_response({"jobsToStop": attempt_ids}) if attempt_ids else web.Response(status=204)
-        )
+        ids = await queue.take_stops(_POLL_SECONDS)
+        return json_response({"jobsToStop": ids}) if ids else web.Response(status=204)
 
     async def stream(request: web.Request) -> web.Response:
         upload = _read_upload(await request.read())

@@ -15,7 +15,7 @@ from podllm.endpoint.control import Command, ServerConfig
 from podllm.endpoint.http.app import health_app, public_app, serving
 from podllm.endpoint.http.worker_api import worker_app
 from podllm.endpoint.queue.job_queue import JobQueue
-from podllm.endpoint.queue.record import Status
+from podllm.endpoint.queue.record import JobRecord, Status
 from podllm.endpoint.queue.webhooks import Webhooks
 from podllm.errors import ServerError, read_error
 from podllm.system.logs import configure_logging
@@ -78,15 +78,17 @@ async def serve(config: ServerConfig, control: socket.socket) -> None:
             await servers.enter_async_context(serving(app, fd))
         await parent.apply_commands(queue)
         queue.fail_all(ServerError("The endpoint is shutting down.", code=503))
-        await asyncio.gather(_let_clients_fetch(queue), webhooks.finish(config.limits.linger))
+        deliveries = asyncio.create_task(webhooks.finish(config.limits.linger))
+        for job in list(queue.jobs.values()):
+            await _let_client_fetch(job, config.limits.linger)
+        await deliveries
 
 
-async def _let_clients_fetch(queue: JobQueue) -> None:
-    """Wait a moment for polling clients to fetch the jobs that have just ended."""
-    for job in list(queue.jobs.values()):
-        left = (job.ended_at or 0) + queue.limits.linger - time.monotonic()
-        if left > 0 and job.status is not Status.CANCELLED:
-            await job.changed.wait_until(job.was_seen_ended, left)
+async def _let_client_fetch(job: JobRecord, linger: float) -> None:
+    """Wait a moment for a polling client to fetch a job that has just ended."""
+    left = (job.ended_at or 0) + linger - time.monotonic()
+    if left > 0 and job.status is not Status.CANCELLED:
+        await job.changed.wait_until(lambda: job.seen_ended, left)
 
 
 def main() -> None:

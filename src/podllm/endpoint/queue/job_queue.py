@@ -1,10 +1,13 @@
 """A job's life, from the queue to the worker to its expiry. All of it is in memory."""
 
+import math
 import time
 import uuid
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from cachetools import FIFOCache
 
 from podllm.endpoint.queue.limits import Limits
 from podllm.endpoint.queue.record import RETRIABLE, JobRecord, Status
@@ -32,9 +35,7 @@ class JobQueue:
         self.jobs: dict[str, JobRecord] = {}
         self._held_bytes = 0
         self._arriving_bytes = 0
-        self._retriable: OrderedDict[str, JobRecord] = OrderedDict()
-        """The ended jobs that still have their input, oldest first."""
-        self._retriable_bytes = 0
+        self._inputs_for_retry = FIFOCache[str, bytes](limits.retry_bytes, getsizeof=len)
         self.waiting: OrderedDict[str, JobRecord] = OrderedDict()
         self.running: dict[str, JobRecord] = {}
         """By attempt id."""
@@ -80,14 +81,14 @@ class JobQueue:
             raise InvalidRequest(
                 f"Only a FAILED or TIMED_OUT job can be retried, and this one is {job.status}."
             )
-        if job.id not in self._retriable:
+        if job.id not in self._inputs_for_retry:
             raise InvalidRequest(
                 f"This job's input is no longer kept: only the newest "
                 f"{self.limits.retry_bytes / 1e6:g} MB of failed jobs' inputs are. Send it again.",
                 code=410,
             )
         self._check_room()
-        job.input = self._take_input(job)
+        job.input = self._inputs_for_retry.pop(job.id)
         self._count(job, len(job.input))
         if job.status is Status.TIMED_OUT and job.taken_at is not None:
             # The worker may still be stopping the last try, whose uploads must not count now.
@@ -104,8 +105,8 @@ class JobQueue:
     def remove(self, job: JobRecord) -> None:
         if self.jobs.pop(job.id, None):
             self._held_bytes -= job.counted_bytes
-            self._take_input(job)
-            job.set_timer()
+            self._inputs_for_retry.pop(job.id, None)
+            job.set_timer(math.inf)
             release_memory_soon()
 
     def take_chunks(self, job: JobRecord) -> list[bytes]:
@@ -177,25 +178,14 @@ class JobQueue:
                 10,
             )
 
-    def _keep_input(self, job: JobRecord) -> None:
-        self._retriable[job.id] = job
-        self._retriable_bytes += len(job.input)
-        while self._retriable_bytes > self.limits.retry_bytes:
-            self._take_input(next(iter(self._retriable.values())))
-
-    def _take_input(self, job: JobRecord) -> bytes:
-        if self._retriable.pop(job.id, None):
-            self._retriable_bytes -= len(job.input)
-        job_input, job.input = job.input, b""
-        return job_input
-
     def _enqueue(self, job: JobRecord) -> None:
-        job.begin(time.monotonic())
+        job.status, job.queued_at, job.seen_ended = Status.IN_QUEUE, time.monotonic(), False
+        job.taken_at = job.ended_at = job.error = None
         if self.failure:
             self._end(job, Status.FAILED, self.failure.text())
             return
         self.waiting[job.id] = job
-        job.set_timer(job.ttl, lambda: self._time_out(job, "ttl", job.ttl))
+        job.set_timer(job.ttl, self._time_out, job, "ttl", job.ttl)
         self._work.notify()
 
     def _start(self, job: JobRecord) -> None:
@@ -203,7 +193,7 @@ class JobQueue:
         self.running[job.attempt_id] = job
         timeout = job.execution_timeout
         if job.taken_at + timeout < job.queued_at + job.ttl:
-            job.set_timer(timeout, lambda: self._time_out(job, "executionTimeout", timeout))
+            job.set_timer(timeout, self._time_out, job, "executionTimeout", timeout)
 
     def _time_out(self, job: JobRecord, policy: str, seconds: float) -> None:
         message = f"The job outlasted its policy.{policy} of {seconds * 1000:.0f} ms."
@@ -224,12 +214,14 @@ class JobQueue:
         job.status, job.error, job.ended_at = status, error, time.monotonic()
         self._count(job, -len(job.input))
         if status in RETRIABLE:
-            self._keep_input(job)
+            with suppress(ValueError):  # It alone is over the limit.
+                self._inputs_for_retry[job.id] = job.input
         else:
             self._count(job, -len(job.headers))
-            job.input = job.headers = b""
+            job.headers = b""
+        job.input = b""
         self.outcomes[status] += 1
-        job.set_timer(job.retention, lambda: self.remove(job))
+        job.set_timer(job.retention, self.remove, job)
         job.changed.notify()
         self._on_end(job)
         release_memory_soon()

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -56,9 +55,6 @@ class JobRecord:
     def has_ended(self) -> bool:
         return self.ended_at is not None
 
-    def was_seen_ended(self) -> bool:
-        return self.seen_ended
-
     def has_updates(self) -> bool:
         return bool(self.chunks) or self.has_ended()
 
@@ -78,18 +74,12 @@ class JobRecord:
             report["error"] = self.error
         return report
 
-    def begin(self, now: float) -> None:
-        self.status = Status.IN_QUEUE
-        self.queued_at = now
-        self.taken_at = self.ended_at = self.error = None
-        self.seen_ended = False
-
-    def set_timer(self, seconds: float = math.inf, due: Callable[[], None] = lambda: None) -> None:
+    def set_timer(self, seconds: float, *call: Any) -> None:
+        """Replace the timer with one that makes `call`, or with none if `seconds` is infinite."""
         if self.timer:
             self.timer.cancel()
-        self.timer = (
-            asyncio.get_running_loop().call_later(seconds, due) if seconds < math.inf else None
-        )
+        loop = asyncio.get_running_loop()
+        self.timer = loop.call_later(seconds, *call) if seconds < math.inf else None
 
     def mark_seen(self) -> None:
         self.seen_ended = True
