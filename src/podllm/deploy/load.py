@@ -17,7 +17,7 @@ import aiohttp
 from podllm.client.target import Target
 from podllm.deploy.api import Json
 from podllm.errors import ServerError, read_error
-from podllm.jobs.openai import sse
+from podllm.jobs import sse
 
 _WORDS = "time year people way day man thing woman life child world school state".split()  # noqa: SIM905
 

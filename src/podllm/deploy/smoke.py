@@ -16,6 +16,7 @@ from podllm.client.results import native_chunk, read_answers
 from podllm.client.target import find_target
 from podllm.client.transport import Transport
 from podllm.errors import InvalidRequest, PodllmError, ServerError
+from podllm.jobs import sse
 
 _CHECK_SECONDS = 60
 _ASK = {"prompt": "Once upon a time", "temperature": 0, "ignore_eos": True}
@@ -46,11 +47,11 @@ async def check_openai(transport: Transport) -> None:
 
 
 async def check_openai_streaming(transport: Transport) -> None:
-    text = await _complete(transport, stream=True)
-    events = [line[5:].strip() for line in text.splitlines() if line.startswith(b"data:")]
-    _expect("events that end in [DONE]", len(events) > 1 and events[-1] == b"[DONE]", text)
-    for event in events[:-1]:
-        _expect("an event with choices", "choices" in json.loads(event), event)
+    text = (await _complete(transport, stream=True)).decode()
+    events, is_whole = sse.parse_all(text), text.rstrip().endswith(sse.DONE.rstrip())
+    _expect("events that end in [DONE]", bool(events) and is_whole, text)
+    for event in events:
+        _expect("an event with choices", "choices" in event, event)
 
 
 async def check_cancel(transport: Transport) -> None:

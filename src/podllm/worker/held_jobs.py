@@ -57,11 +57,11 @@ class HeldJobs:
                 log.warning("The queue gave job %s twice; it runs once.", job_id)
                 return
             earlier.stop()  # The platform has seen its end, and this is a retry under the same id.
-        current_seat.set(seat := self.room.reserve())  # The job's task inherits it.
+        current_reservation.set(reservation := self.room.reserve())  # The task inherits it.
         run = JobRun(job_id, self._handler(job), self.client, self._max_result_bytes)
         self._runs[job_id] = run
         self._update_heartbeat()
-        run.on_answered = lambda: self.room.release(seat)
+        run.on_answered = lambda: self.room.release(reservation)
         run.task.add_done_callback(lambda _: self._release(run))
         if self._early_stops.pop(job_id, False):
             run.stop()

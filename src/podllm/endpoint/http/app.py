@@ -19,7 +19,7 @@ from podllm.endpoint.http.openai_api import openai_routes
 from podllm.endpoint.http.responses import errors_as_json
 from podllm.endpoint.http.submission import Submitter, return_request_id
 from podllm.endpoint.queue.job_queue import JobQueue
-from podllm.jobs.openai.routes import tidy
+from podllm.jobs.routes import tidy
 
 _PREFIX = "/v2/{endpoint}"
 

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
-from podllm.config.values import clean, means_unset
 from podllm.endpoint.control import BACKLOG
 from podllm.errors import StartupError
 from podllm.fields.values import clean, means_unset

@@ -14,8 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
-from podllm.config import Findings, Settings, read_options
-from podllm.config.values import read_list
+from podllm.config import Config
 from podllm.endpoint.control import Command, Exposure, ServerConfig
 from podllm.endpoint.process.address import Address, listen_on_path, listen_on_port, resolve
 from podllm.endpoint.queue.limits import LOAD_BALANCER_LIMITS, OWNER_LIMITS, Limits
