@@ -26,6 +26,7 @@ lint: $(INSTALLED) ## Check style, types and the import rules
 
 test: lint ## Lint, then run all but the longest tests (ARGS go to pytest)
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not long" $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m builder.check_vllm --slice)
 
 test-long: $(INSTALLED) ## Run the longest tests: Ray, restarts and large batches
 	$(BIN)/pytest -m long $(ARGS)
@@ -46,8 +47,8 @@ smoke: $(INSTALLED) ## Check a deployed endpoint: ENDPOINT=id or URL
 	$(if $(ENDPOINT),,$(error Name the endpoint: make smoke ENDPOINT=id or URL))
 	$(BIN)/python -m podllm.deploy.smoke "$(ENDPOINT)"
 
-check-vllm: $(INSTALLED) ## Check engine/ against an official vLLM wheel: VERSION=x.y.z, else the newest
-	$(BIN)/python -m builder.check_vllm $(VERSION)
+check-vllm: $(INSTALLED) ## Run jobs of every kind on an official vLLM wheel: VERSION=x.y.z, else the newest
+	$(BIN)/python -m builder.check_vllm $(if $(VERSION),--version $(VERSION)) $(ARGS)
 
 check-package: $(INSTALLED) ## Install the package outside the checkout, in each way, and run it
 	$(BIN)/python -m builder.check_package

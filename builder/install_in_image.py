@@ -76,7 +76,7 @@ def prepare_for_quick_starts(installed: Collection[str]) -> None:
     if "flashinfer-python" in installed and "flashinfer-cubin" not in installed:
         try_module("vllm.entrypoints.cli.main", "download-kernels")
     compileall.compile_dir(sysconfig.get_path("purelib"), quiet=2, workers=0)
-    try_module("podllm.engine.patches.model_info")
+    try_module("builder.store_model_info")
 
 
 def try_module(*command: str) -> None:

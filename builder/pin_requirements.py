@@ -2,10 +2,10 @@
 
 import sys
 
-from builder.tools import get_uv, pins_file, run
+from builder.tools import get_uv, overrides_file, pins_file, run
 
 _OPTIONS = """
-    --extra parquet --extra ray --group dev --overrides builder/overrides.txt
+    --extra parquet --extra ray --group dev
     --universal --python-version 3.11 --no-annotate --quiet
 """
 
@@ -13,6 +13,7 @@ _OPTIONS = """
 def main() -> None:
     for engine in ("cpu", "gpu"):
         command = [get_uv(), "pip", "compile", "pyproject.toml", "--extra", engine]
+        command += ["--overrides", overrides_file(engine)]
         output = ["--output-file", pins_file(engine), "--custom-compile-command", "make pins"]
         run(*command, *_OPTIONS.split(), *output, *sys.argv[1:])
 

@@ -12,12 +12,17 @@ import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+TOOLS = ROOT / ".tools"
 UV_VERSION = "0.13.15"
 PIP_ZIPAPP = "https://bootstrap.pypa.io/pip/pip.pyz"
 
 
 def pins_file(engine: str) -> Path:
     return ROOT / "builder" / f"requirements-{engine}.txt"
+
+
+def overrides_file(engine: str) -> Path:
+    return ROOT / "builder" / ("overrides.txt" if engine == "cpu" else "overrides-gpu.txt")
 
 
 def package_folder(name: str) -> Path:
@@ -44,7 +49,7 @@ def run(*command: object, cwd: Path = ROOT) -> None:
         sys.exit(f"This command failed with exit code {code}: {shlex.join(words)}")
 
 
-def get_uv(tools: Path = ROOT / ".tools") -> Path:
+def get_uv(tools: Path = TOOLS) -> Path:
     folder = tools / f"uv-{UV_VERSION}"
     uv = folder / "bin" / "uv"
     if not uv.exists():

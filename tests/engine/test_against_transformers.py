@@ -2,10 +2,12 @@
 
 import pytest
 
-from tests.support.jobs import COUNT, FRANCE, joined, run
+from tests.support.jobs import COUNT, FRANCE, joined, route, run, texts
 from tests.support.models import SMOL
 
 pytestmark = pytest.mark.engine
+
+GREEDY_TOKENS = 7
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +31,68 @@ def logprobs_of(reference, token_ids):
     table = reference(torch.tensor([token_ids])).logits[0, :-1].log_softmax(-1)
     chosen = [row[token].item() for row, token in zip(table, token_ids[1:], strict=True)]
     return chosen, table.topk(3).indices.tolist()
+
+
+@pytest.fixture(scope="module")
+def greedy(reference):
+    """The text of the first tokens that follow a prompt or a conversation."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+
+    def continuation(prompt):
+        if not isinstance(prompt, str):
+            prompt = tokenizer.apply_chat_template(
+                prompt, tokenize=False, add_generation_prompt=True
+            )
+        start = tokenizer(prompt, return_tensors="pt")
+        (row,) = reference.generate(**start, do_sample=False, max_new_tokens=GREEDY_TOKENS)
+        return tokenizer.decode(row[start.input_ids.shape[1] :])
+
+    return continuation
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_greedy_answers_agree(smol_server, greedy, stream):
+    options = {"temperature": 0, "stream": stream}
+    short = options | {"max_tokens": GREEDY_TOKENS}
+
+    def text(path, whole, piece, **body):
+        answer = route(smol_server, path, **body)
+        return "".join(piece(event) or "" for event in answer) if stream else whole(answer)
+
+    def completion(body):
+        return body["choices"][0]["text"]
+
+    assert [greedy(COUNT)] * 2 == [
+        *texts(run(smol_server, {"prompt": COUNT, **short})),
+        text("/v1/completions", completion, completion, prompt=COUNT, **short),
+    ]
+    assert [greedy(FRANCE)] * 4 == [
+        *texts(run(smol_server, {"messages": FRANCE, **short})),
+        text(
+            "/v1/chat/completions",
+            lambda body: body["choices"][0]["message"]["content"],
+            lambda event: event["choices"][0]["delta"].get("content"),
+            messages=FRANCE,
+            **short,
+        ),
+        text(
+            "/v1/responses",
+            lambda body: body["output"][0]["content"][0]["text"],
+            lambda event: event["type"].endswith("output_text.delta") and event["delta"],
+            input=FRANCE,
+            max_output_tokens=GREEDY_TOKENS,
+            **options,
+        ),
+        text(
+            "/v1/messages",
+            lambda body: body["content"][0]["text"],
+            lambda event: event["type"] == "content_block_delta" and event["delta"]["text"],
+            messages=FRANCE,
+            **short,
+        ),
+    ]
 
 
 @pytest.mark.parametrize("stream", [False, True])

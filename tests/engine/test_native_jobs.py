@@ -4,6 +4,7 @@ import re
 import pytest
 
 from podllm import InvalidRequest
+from podllm.vllm_releases import installed_version
 from tests.support.jobs import COUNT, FRANCE, joined, run, texts
 
 pytestmark = pytest.mark.engine
@@ -72,6 +73,17 @@ def test_scoring_a_prompt_gives_token_ids_that_work_as_a_prompt(smol_server):
     by_ids = run(smol_server, GREEDY | {"prompt": scored["prompt_token_ids"], "detokenize": False})
     (by_text,) = joined(run(smol_server, GREEDY | {"return_token_ids": True}))
     assert [(c["text"], c["token_ids"]) for c in joined(by_ids)] == [("", by_text["token_ids"])]
+
+
+def test_chosen_tokens_logprobs_need_the_v2_model_runner(smol_server):
+    job = GREEDY | {"logprob_token_ids": [9, 28], "max_tokens": 1}
+    if installed_version() == "0.32.0":  # There a CPU has the older runner.
+        with pytest.raises(InvalidRequest, match="V2 model runner") as caught:
+            run(smol_server, job)
+        assert caught.value.param == "logprob_token_ids"
+    else:
+        ((top,),) = (choice["top_logprobs"] for choice in joined(run(smol_server, job)))
+        assert [entry["token_id"] for entry in top] == [9, 28]
 
 
 def test_truncation_keeps_the_end_of_a_huge_prompt(smol_server):
@@ -152,7 +164,6 @@ def test_a_constraint_that_cannot_be_met_is_the_callers_to_fix(smol_server, dead
         (GREEDY | {"guided_json": COSTLY_SCHEMA}, "structured_outputs"),
         (GREEDY | {"temperature": 1, "n": 2, "seed": 2**63 - 1}, "seed"),
         (GREEDY | {"temperature": 1, "n": 20, "seed": 2**63 - 10}, "seed"),
-        (GREEDY | {"logprob_token_ids": [9]}, "logprob_token_ids"),  # The CPU has the older runner.
         (GREEDY | {"bad_words": ["a b " * 400]}, "bad_words"),
         (GREEDY | {"allowed_token_ids": list(range(1025))}, "allowed_token_ids"),
         (GREEDY | {"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias"),

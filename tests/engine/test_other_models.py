@@ -106,6 +106,11 @@ def asking_about(url):
     return {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 4}
 
 
+def media_cache_hits(server):
+    with urlopen(f"{server.url}/metrics") as metrics:
+        return float(re.search(rb"^vllm:mm_cache_hits_total\S* (\S+)", metrics.read(), re.M)[1])
+
+
 @pytest.fixture
 def media_host():
     class Media(BaseHTTPRequestHandler):
@@ -144,10 +149,12 @@ def test_images_and_where_they_may_come_from(media_host, tmp_path):
             run(server, too_long)
         colours = ["red", "red", "green", "yellow", "red", "green"]
         with ThreadPoolExecutor(3) as callers:
-            answers = callers.map(lambda name: run(server, asking_about(inline(name))), colours)
+            answers = [*callers.map(lambda name: run(server, asking_about(inline(name))), colours)]
         assert [texts(answer)[0].lower().strip(" .") for answer in answers] == colours
-        with urlopen(f"{server.url}/metrics") as metrics:
-            assert re.search(rb"mm_cache_hits_total\S* [1-9]", metrics.read())
+        run(server, asking_about(inline("red")))
+        hits = media_cache_hits(server)
+        assert texts(run(server, asking_about(inline("red")))) == texts(answers[0])
+        assert media_cache_hits(server) == hits + 1
         body = route(server, "/v1/chat/completions", **asking_about(f"http://127.0.0.1:{port}/a"))
         assert "blue" in body["choices"][0]["message"]["content"].lower()
 

@@ -18,7 +18,9 @@ def fast_dtype() -> str:
     return "auto" if "bf16" in Path("/proc/cpuinfo").read_text() else "float32"
 
 
-def make_fast_model(folder: Path, *, heads: int = 1, context: int = 4096) -> Path:
+def make_fast_model(
+    folder: Path, *, heads: int = 1, context: int = 4096, vocabulary: int = VOCABULARY
+) -> Path:
     """Write a two-layer random Llama, which real vLLM steps on a CPU about as fast as a GPU would
     a real model."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -36,7 +38,7 @@ def make_fast_model(folder: Path, *, heads: int = 1, context: int = 4096) -> Pat
         "num_attention_heads": heads,
         "num_key_value_heads": heads,
         "max_position_embeddings": context,
-        "vocab_size": VOCABULARY,
+        "vocab_size": vocabulary,
         "rope_theta": 100000,
         "bos_token_id": 1,
         "eos_token_id": 2,
@@ -45,7 +47,7 @@ def make_fast_model(folder: Path, *, heads: int = 1, context: int = 4096) -> Pat
     }
     (folder / "config.json").write_text(json.dumps(config))
 
-    shapes = {"model.embed_tokens": (VOCABULARY, hidden), "lm_head": (VOCABULARY, hidden)}
+    shapes = {"model.embed_tokens": (vocabulary, hidden), "lm_head": (vocabulary, hidden)}
     norms = ["model.norm"]
     for layer in (f"model.layers.{number}" for number in range(layers)):
         shapes |= {f"{layer}.self_attn.{name}_proj": (hidden, hidden) for name in "qkvo"}

@@ -1,6 +1,7 @@
 """A child process whose log can be waited on."""
 
 import contextlib
+import os
 import re
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import psutil
 from tests.support.environment import child_environment
 
 ROOT = Path(__file__).parents[2]
+_SEARCH_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 READY = r"Ready in "
 
 
@@ -23,7 +25,7 @@ class Process:
         self.popen = subprocess.Popen(
             [program, *map(str, arguments)],
             cwd=cwd or ROOT / "tests",  # Away from a developer's own .env.
-            env=child_environment(PYTHONPATH=ROOT, **variables),
+            env=child_environment(PYTHONPATH=_SEARCH_PATH, **variables),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -3,8 +3,9 @@
 import re
 
 from podllm.errors import InvalidRequest
+from podllm.vllm_releases import SHIPPED
 
-IMAGE = "vllm/vllm-openai:v0.32.0"
+IMAGE = SHIPPED.image
 INSTALL_FAILED = "podllm could not be installed"
 URL_SECRETS = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\S+")
 """The login of a package's URL, and the query that signs it."""

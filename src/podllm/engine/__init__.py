@@ -11,6 +11,7 @@ from podllm.engine.start.quiet import hide_chatter
 from podllm.engine.start.start_method import StartMethod
 from podllm.jobs.engine_protocol import Engine
 from podllm.jobs.sampling import MAX_STOP_STRINGS
+from podllm.system.patching import unfit_library
 
 
 @contextmanager
@@ -34,7 +35,7 @@ def open_engine(
     from podllm.engine.start.prepare import prepare
 
     with ExitStack() as children:
-        with _collector_paused():
+        with _collector_paused(), _missing_names_explained():
             args = prepare(config, clock, children, before_download=host_checked)
             with clock.phase("import"):
                 from podllm.engine.start.load import load
@@ -42,6 +43,14 @@ def open_engine(
         with load(args, settings, clock, method) as engine:
             children.close()
             yield engine
+
+
+@contextmanager
+def _missing_names_explained() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise unfit_library("start", error) from error
 
 
 @contextmanager

@@ -279,30 +279,10 @@ def test_the_media_cache_is_a_share_of_the_containers_memory(prepared, monkeypat
 def test_model_info_that_an_image_holds_spares_the_inspection(parser, tmp_path, monkeypatch):
     from vllm.model_executor.models import registry
 
-    from podllm.engine.patches import model_info
+    from builder.store_model_info import store
 
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
-    monkeypatch.setattr(model_info, "STORED", tmp_path / "image")
-    in_fork(lambda: model_info.store(["Qwen3ForCausalLM"]))
-    monkeypatch.setattr(model_info, "in_fork", None)
-    with model_info.inspecting_models_quickly():
-        facts = registry.ModelRegistry.models["Qwen3ForCausalLM"].inspect_model_cls()
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    in_fork(lambda: store(["Qwen3ForCausalLM"]))
+    monkeypatch.setattr(registry, "_run_in_subprocess", None)
+    facts = registry.ModelRegistry.models["Qwen3ForCausalLM"].inspect_model_cls()
     assert facts.is_text_generation_model
-    assert not (tmp_path / "cache").exists()
-
-
-def test_a_startup_plan_is_not_reused_after_the_options_change(prepared, monkeypatch):
-    from vllm.v1.worker import startup_plan
-
-    from podllm.engine.patches.startup import tie_startup_plan_to_options
-
-    def fingerprint(_):
-        tie_startup_plan_to_options()
-        return startup_plan.compute_plan_fingerprint()
-
-    monkeypatch.setattr(startup_plan, "compute_plan_fingerprint", lambda: "the same")
-    first, again, lower = (
-        prepared(fingerprint, VLLM_ENABLE_STARTUP_PLAN="1", GPU_MEMORY_UTILIZATION=share)
-        for share in ("0.9", "0.9", "0.8")
-    )
-    assert first == again != lower

@@ -16,6 +16,6 @@ def test_logprob_token_ids_are_refused_only_on_the_older_model_runner():
         check_params(SamplingParams(logprob_token_ids=[1]), config, tokenizer=None)
 
     check(use_v2_model_runner=True)
-    check()  # From vLLM 0.35 on, there is no choice of runner.
+    check()  # After vLLM 0.32, there is no choice of runner.
     with pytest.raises(VLLMValidationError, match="V2 model runner"):
         check(use_v2_model_runner=False)

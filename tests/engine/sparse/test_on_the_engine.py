@@ -20,12 +20,13 @@ GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": 0}
 
 
 def tokens(count, seed=0):
-    return random.Random(seed).choices(range(1000, 40000), k=count)
+    return random.Random(seed).choices(range(100, 1000), k=count)
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return make_fast_model(tmp_path_factory.mktemp("model"), heads=2)
+    # Under Triton's interpreter, a logprob takes time in proportion to the vocabulary.
+    return make_fast_model(tmp_path_factory.mktemp("model"), heads=2, vocabulary=1024)
 
 
 @pytest.fixture(scope="module")

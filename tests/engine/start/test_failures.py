@@ -1,7 +1,6 @@
 import pytest
 
 from podllm import StartupError
-from podllm.engine.start.versions import TESTED_VLLM, untested_warning
 from podllm.errors import HostError
 
 
@@ -26,8 +25,3 @@ def test_a_failed_start_keeps_its_cause_and_says_what_to_change(cause, kind, adv
     assert type(error) is kind
     assert (cause or "") in error.message
     assert advice in error.message
-
-
-def test_only_an_untested_vllm_gets_a_warning():
-    assert untested_warning(f"{TESTED_VLLM[0]}+cpu") is None
-    assert "9.9.9" in untested_warning("9.9.9")

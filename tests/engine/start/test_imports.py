@@ -27,10 +27,9 @@ from vllm.v1.executor import ray_utils
 assert len(resample_audio_scipy(numpy.zeros(800), orig_sr=8000, target_sr=16000)) == 1600
 assert ray_utils.ray.is_initialized() is False
 assert otel.OTLPHttpExporter.export
-assert import_utils.create_import_structure_from_path.__name__ == "scan_once"
 assert transformers.Qwen3Config().model_type == "qwen3"
 assert metadata.packages_distributions()["torch"] == ["torch"]
-assert torch._library.utils.get_source(1).startswith("<string>:")
+assert import_utils.create_import_structure_from_path.__wrapped__
 
 settings = torch.compile(lambda: 1, options={"max_autotune": True}).get_compiler_config()
 import_compiler()

@@ -16,7 +16,8 @@ async def test_a_large_batch_gets_each_sequences_mask(auto, tokenizer):
     from vllm.sampling_params import StructuredOutputsParams
     from vllm.v1.request import Request
 
-    from podllm.engine.structured.patch_manager import RemoteGrammarManager, constrained
+    from podllm.engine.structured.patch_manager import RemoteGrammarManager
+    from podllm.engine.structured.serving import constrained
 
     config = engine_config(tokenizer)
     config.model_config.skip_tokenizer_init = True

@@ -19,7 +19,7 @@ def read_shapes(weights: Path) -> Shapes:
     return {key: tensor.shape for key, tensor in tensors.items()}
 
 
-def does_nothing(layer: str) -> str:
+def no_matching_layers_message(layer: str) -> str:
     return (
         "would do nothing: none of its weights fits a layer of this model. "
         f"They are for layers such as {layer}."
@@ -67,7 +67,11 @@ class Layers:
 
     def no_match(self, shapes: Shapes) -> str | None:
         names = [name for name, _, _ in self._weights(shapes)]
-        return does_nothing(names[0]) if names and self._modules.keys().isdisjoint(names) else None
+        return (
+            no_matching_layers_message(names[0])
+            if names and self._modules.keys().isdisjoint(names)
+            else None
+        )
 
     def _weights(self, shapes: Shapes) -> list[tuple[str, bool, Sequence[int]]]:
         return [(*self._parse(key), shape) for key, shape in shapes.items() if ".lora_" in key]

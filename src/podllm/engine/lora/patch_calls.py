@@ -1,4 +1,4 @@
-"""How the front end reaches `lora_worker.py` in each of the engine's workers."""
+"""How the front end reaches `patch_worker.py` in each of the engine's workers."""
 
 from collections.abc import Collection
 from typing import Any
@@ -6,10 +6,8 @@ from typing import Any
 from vllm.entrypoints.serve.engine.serving import BaseServing
 from vllm.v1.worker.worker_base import WorkerBase
 
-from podllm.system.patching import require
+from podllm.system.patching import wrap
 
-require("apply an adapter only to jobs that name it", lambda: BaseServing._get_message_types)
-_vllm_message_types = BaseServing._get_message_types
 _METHOD = "podllm_adapters"
 
 
@@ -32,7 +30,7 @@ async def call_workers(llm: Any, method: str, *args: Any) -> list[Any]:
 def apply_only_by_name(adapters: Collection[str]) -> None:
     """vLLM would apply an adapter called `text` to every chat that has a part of that type."""
 
-    def message_types(serving: Any, request: Any) -> set[str]:
-        return {kind for kind in _vllm_message_types(serving, request) if kind not in adapters}
+    def message_types(original: Any, /, *args: Any, **kwargs: Any) -> set[str]:
+        return {kind for kind in original(*args, **kwargs) if kind not in adapters}
 
-    BaseServing._get_message_types = message_types
+    wrap(BaseServing, "_get_message_types", message_types, "apply an adapter only by its name")

@@ -18,20 +18,18 @@ from vllm.platforms import current_platform
 
 from podllm.engine.lora.layers import Layers, read_shapes
 from podllm.engine.lora.patch_rows import keep_rows_apart
-from podllm.system.patching import require
+from podllm.engine.lora.weights import UnfitAdapter, check_weights, describe_failure
+from podllm.system.patching import require, wrap
 
 require(
     "load adapters beside running jobs",
     lambda: (
         WorkerLoRAManager._load_adapter,
-        WorkerLoRAManager.set_active_adapters,
         LRUCacheLoRAModelManager._create_merged_loras_inplace,
         LRUCacheLoRAModelManager._get_lora_layer_weights,
     ),
 )
 _READS_AT_ONCE = 4
-# Far above a trained weight. An overflow leaves NaN in the KV cache, which spoils later jobs.
-_LARGEST_WEIGHT = 1000
 
 
 class WorkerAdapters:
@@ -49,8 +47,7 @@ class WorkerAdapters:
 
     def start(self) -> None:
         keep_rows_apart(self._worker)
-        self._vllm_activate = self._loader.set_active_adapters
-        self._loader.set_active_adapters = self._activate_for_step
+        wrap(self._loader, "set_active_adapters", self._activate_for_step, "remove an adapter")
 
     def read(self, name: str, number: int, folder: str) -> None:
         self._layers = self._layers or self._threads.submit(Layers, self._worker.model_config)
@@ -63,7 +60,7 @@ class WorkerAdapters:
     def judge(self, number: int) -> dict[str, Any]:
         """Its `problem`, whether it `applies` to this worker's layers, and its `unused` weights."""
         if error := self._reads[number].exception():
-            return {"problem": _describe(error)}
+            return {"problem": describe_failure(error)}
         adapter = self._reads[number].result()
         manager = self._manager
         used = {id(manager._get_lora_layer_weights(adapter, name)) for name in manager.modules}
@@ -82,7 +79,7 @@ class WorkerAdapters:
             self._manager._registered_adapters[number] = self._reads.pop(number).result()
             self._manager.activate_adapter(number)
         except Exception as error:
-            return _describe(error)
+            return describe_failure(error)
         return None
 
     def remove(self, number: int) -> None:
@@ -97,15 +94,15 @@ class WorkerAdapters:
         if not layers.exception():
             (file,) = Path(request.lora_path).glob("adapter_model.*")
             if misfit := layers.result().misfit(read_shapes(file)):
-                raise _Unfit(misfit)
+                raise UnfitAdapter(misfit)
         adapter = self._loader._load_adapter(request)
-        if not adapter.loras:
-            raise _Unfit("would do nothing: it has no LoRA weights.")
-        _check_weights(adapter.loras.values())
+        check_weights(adapter.loras.values())
         self._manager._create_merged_loras_inplace(adapter)
         return adapter
 
-    def _activate_for_step(self, requests: set[Any], mapping: Any) -> None:
+    def _activate_for_step(
+        self, activate: Any, requests: set[Any], mapping: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         """A job that has ended can stay in the batch for a few steps, and outlive its adapter.
 
         It goes on without one, since vLLM would die looking for the files.
@@ -119,31 +116,10 @@ class WorkerAdapters:
                 index_mapping=self._without_removed(mapping.index_mapping),
                 prompt_mapping=self._without_removed(numbers),
             )
-        self._vllm_activate(requests, mapping)
+        return activate(requests, mapping, *args, **kwargs)
 
     def _without_removed(self, numbers: Iterable[int]) -> list[int]:
         return [0 if number in self._removed else number for number in numbers]
 
 
 adapters_of = cache(WorkerAdapters)
-
-
-class _Unfit(Exception):
-    """Its message completes "The adapter ..."."""
-
-
-def _check_weights(layers: Iterable[Any]) -> None:
-    for layer in layers:
-        down, up, name = layer.lora_a, layer.lora_b, layer.module_name
-        if down is None or up is None:
-            raise _Unfit(f"is incomplete: its {name} lacks lora_A or lora_B.")
-        if down.shape[-2] != up.shape[-1]:
-            raise _Unfit(f"is damaged: lora_A and lora_B of its {name} differ in rank.")
-        if not all(half.abs().max() <= _LARGEST_WEIGHT for half in (down, up * layer.scaling)):
-            raise _Unfit(f"is damaged: its {name} holds NaN, or a weight over {_LARGEST_WEIGHT}.")
-
-
-def _describe(error: BaseException) -> str:
-    if isinstance(error, _Unfit):
-        return str(error)
-    return f"is not one that vLLM can load. {type(error).__name__}: {str(error)[:1000]}"

@@ -11,7 +11,7 @@ from vllm.lora.request import LoRARequest
 
 from podllm.config import Settings
 from podllm.engine.lora import runs_on_ray
-from podllm.engine.lora.layers import does_nothing
+from podllm.engine.lora.layers import no_matching_layers_message
 from podllm.engine.lora.patch_calls import apply_only_by_name, call_workers
 from podllm.engine.lora.store import AdapterStore
 from podllm.errors import InvalidRequest
@@ -71,7 +71,9 @@ class Adapters:
         # In a pipeline, each worker has only some of the layers.
         unused = sorted(set.intersection(*(set(verdict["unused"]) for verdict in verdicts)))
         if not any(verdict["applies"] for verdict in verdicts):
-            self._refuse(folder, [does_nothing(unused[0] if unused else "base_layer")])
+            self._refuse(
+                folder, [no_matching_layers_message(unused[0] if unused else "base_layer")]
+            )
         if unused:
             log.warning(
                 "vLLM leaves out %d of the layers in the adapter %s, such as %s.",

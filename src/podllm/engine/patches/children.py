@@ -8,48 +8,57 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vllm.v1.engine import utils
 from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.executor.multiproc_executor import WorkerProc
 
-from podllm.system.patching import require
+from podllm.system.patching import replaced, require
 from podllm.system.processes import die_with_parent
 from podllm.system.signals import reset_signals
 
 require(
     "end the engine with the worker, and report why it failed",
-    lambda: (EngineCoreProc.run_engine_core, WorkerProc.worker_main),
+    lambda: (EngineCoreProc.run_engine_core, WorkerProc.worker_main, utils.get_mp_context),
 )
-_vllm_core_main = EngineCoreProc.run_engine_core
-_vllm_worker_main = WorkerProc.worker_main
+_vllm_core_main, _vllm_worker_main = EngineCoreProc.run_engine_core, WorkerProc.worker_main
+_vllm_context = utils.get_mp_context
 
-
-SetUp = Callable[[], None]
+Hook = Callable[[], None]
 
 
 @contextmanager
-def supervised(report: Path, in_core: SetUp, in_worker: SetUp) -> Iterator[None]:
-    """Have engines started in the block die with this process, and write failures to `report`."""
-    core_main = partial(_core_main, os.getpid(), report, in_core, in_worker)
-    EngineCoreProc.run_engine_core = staticmethod(core_main)
-    try:
+def supervised(report: Path, before: Hook, in_core: Hook, in_worker: Hook) -> Iterator[None]:
+    """Have engines started in the block die with this process, and write failures to `report`.
+
+    `before` runs once vLLM has built its front end, and may still change the start method.
+    """
+
+    def context(*args: Any, **kwargs: Any) -> Any:
+        _vllm_context(*args, **kwargs)  # It writes its choice to a variable, and reads it there.
+        before()
+        return _vllm_context(*args, **kwargs)
+
+    main = partial(_core_main, os.getpid(), report, in_core, in_worker)
+    with (
+        replaced(EngineCoreProc, "run_engine_core", staticmethod(main)),
+        replaced(utils, "get_mp_context", context),
+    ):
         yield
-    finally:
-        EngineCoreProc.run_engine_core = staticmethod(_vllm_core_main)
 
 
 def _core_main(
-    parent: int, report: Path, in_core: SetUp, in_worker: SetUp, /, *args: Any, **kwargs: Any
+    parent: int, report: Path, set_up: Hook, in_worker: Hook, /, *args: Any, **kwargs: Any
 ) -> None:
     # Ctrl-C goes to a whole process group, and running jobs are owed their grace.
     os.setsid()
     reset_signals()
     _supervise(parent, report, EngineCoreProc)
-    in_core()
+    set_up()
     WorkerProc.worker_main = staticmethod(partial(_worker_main, os.getpid(), report, in_worker))
     _vllm_core_main(*args, **kwargs)
 
 
-def _worker_main(parent: int, report: Path, set_up: SetUp, /, *args: Any, **kwargs: Any) -> None:
+def _worker_main(parent: int, report: Path, set_up: Hook, /, *args: Any, **kwargs: Any) -> None:
     _supervise(parent, report, WorkerProc)
     set_up()
     _vllm_worker_main(*args, **kwargs)

@@ -1,58 +1,49 @@
-"""Takes work out of vLLM's import, which is most of a start before the weights load.
-
-Nothing is left out: what is put off is imported at its first use. Where a library has changed so
-that a hook no longer fits, the start is only slower.
-"""
+"""A speed-up: puts off the parts of vLLM's import that most models never use."""
 
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache, partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from importlib import import_module, metadata
-from types import ModuleType
 from typing import Any
 
+from podllm.engine.patches import speed_ups_apply
 from podllm.system.import_hooks import Hook, ImportHooks, absent_until_imported, deferring
+from podllm.system.patching import replaced, wrap
 from podllm.system.processes import Forked
 
-_DEFERRED = {
-    "transformers.loss.*": deferring("scipy"),
-    "vllm.multimodal.audio": deferring("scipy"),
-    "vllm.multimodal.s3_transport": deferring("boto3"),
-    "vllm.tracing.otel": deferring("opentelemetry.exporter"),
-    "vllm.transformers_utils.s3_utils": deferring("boto3"),
-    "vllm.v1.executor.ray_utils": deferring("ray"),
-}
 _INDUCTOR_PATCH = "_patch_inductor_fallback_allow_list"
 
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
     """Import vLLM in the block. The hooks stay, for the engine's imports."""
-    if "transformers" in sys.modules or "vllm" in sys.modules:
+    if "transformers" in sys.modules or "vllm" in sys.modules or not speed_ups_apply():
         yield
         return
+    scan = Forked(_scan_for_transformers)
     hooks: dict[str, Hook] = {
-        **_DEFERRED,
-        "torch._library.utils": _naming_callers_cheaply,
-        "torch": _decorating_without_inductor,
-        "vllm.env_override": _patching_inductor_later,
-        "torch._inductor.lowering": _patched_for_vllm,
+        "transformers.loss.*": deferring("scipy"),
+        "vllm.multimodal.audio": deferring("scipy"),
+        "vllm.multimodal.s3_transport": deferring("boto3"),
+        "vllm.tracing.otel": deferring("opentelemetry.exporter"),
+        "vllm.transformers_utils.s3_utils": deferring("boto3"),
+        "vllm.v1.executor.ray_utils": deferring("ray"),
         "vllm.ray.lazy_utils": _asking_only_a_loaded_ray,
+        "vllm.env_override": _patching_inductor_later,
+        "torch": _decorating_without_inductor,
+        "torch._inductor.lowering": _patched_for_vllm,
+        "transformers.utils.import_utils": partial(_scanned_by, scan),
     }
-    with Forked(_scan_for_transformers) as scan:
-        hooks["transformers.utils.import_utils"] = partial(_scanned_by, cache(scan.result))
-        sys.meta_path.insert(0, ImportHooks(hooks))
-        try:
-            yield
-        finally:
-            del hooks["transformers.utils.import_utils"]
+    sys.meta_path.insert(0, ImportHooks(hooks))
+    with scan:
+        yield
 
 
 def import_compiler() -> None:
-    """For an engine that compiles. Its workers inherit it, and vLLM's passes take it as given."""
+    """Import Inductor, which the workers inherit and vLLM's compiler passes take as given."""
     import_module("torch._inductor.compile_fx")
 
 
@@ -67,36 +58,16 @@ def _scan_for_transformers() -> tuple[Any, str, bytes]:
 
 
 @contextmanager
-def _scanned_by(result: Callable[[], Any], utils: ModuleType) -> Iterator[None]:
-    try:
-        packages, models, structure = result()
-    except RuntimeError:
+def _scanned_by(scan: Forked[Any], utils: Any) -> Iterator[None]:
+    packages, models, structure = scan.result()
+    with replaced(metadata, "packages_distributions", packages.copy):
         yield
-        return
-    list_packages, metadata.packages_distributions = metadata.packages_distributions, packages.copy
-    try:
-        yield
-    finally:
-        metadata.packages_distributions = list_packages
-    scan = utils.create_import_structure_from_path
 
-    def scan_once(path: Any) -> Any:
+    def scan_once(original: Any, path: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_models = str(path).removesuffix("/__init__.py") == models
-        return pickle.loads(structure) if is_models else scan(path)
+        return pickle.loads(structure) if is_models else original(path, *args, **kwargs)
 
-    vars(utils)["create_import_structure_from_path"] = scan_once
-
-
-@contextmanager
-def _naming_callers_cheaply(utils: ModuleType) -> Iterator[None]:
-    """torch notes the line that registers each operator, and searches all modules to find it."""
-
-    def get_source(stacklevel: int) -> str:
-        frame = sys._getframe(stacklevel)
-        return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-    yield
-    vars(utils)["get_source"] = get_source
+    wrap(utils, "create_import_structure_from_path", scan_once, "import Transformers quickly")
 
 
 @contextmanager
@@ -109,27 +80,26 @@ def _decorating_without_inductor(torch: Any) -> Iterator[None]:
             return config.get_config_copy()
 
     yield
-    with suppress(AttributeError):
-        torch._TorchCompileInductorWrapper.get_compiler_config = get_compiler_config
+    torch._TorchCompileInductorWrapper.get_compiler_config = get_compiler_config
 
 
 @contextmanager
 def _patching_inductor_later(overrides: Any) -> Iterator[None]:
     """vLLM 0.32 imports the compiler only to patch it, and skips the parts that are absent."""
-    if _INDUCTOR_PATCH in (overrides.__loader__.get_source(overrides.__name__) or ""):
+    if _INDUCTOR_PATCH in overrides.__loader__.get_source(overrides.__name__):
         absent_until_imported(overrides, "torch._inductor.lowering", "torch._inductor.graph")
     yield
 
 
 @contextmanager
-def _patched_for_vllm(_: ModuleType) -> Iterator[None]:
+def _patched_for_vllm(_: Any) -> Iterator[None]:
     yield
     if patch := getattr(sys.modules.get("vllm.env_override"), _INDUCTOR_PATCH, None):
         patch()
 
 
 @contextmanager
-def _asking_only_a_loaded_ray(questions: ModuleType) -> Iterator[None]:
-    """Whether Ray runs in this process. It does not, if nothing has imported it."""
+def _asking_only_a_loaded_ray(questions: Any) -> Iterator[None]:
+    """vLLM imports Ray to ask whether it runs in this process."""
     absent_until_imported(questions, "ray")
     yield

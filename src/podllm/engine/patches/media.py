@@ -35,19 +35,19 @@ class GuardedDownloads(HTTPConnection):  # type: ignore[misc]
         self.rule = HostRule(tuple(allowed_hosts or ()))
         self._session: aiohttp.ClientSession | None = None
 
-    async def get_async_client(self) -> aiohttp.ClientSession:
+    async def get_async_client(self, *_: Any, **__: Any) -> aiohttp.ClientSession:
         self._session = self._session or guarded_session(self.rule)
         return self._session
 
-    async def async_get_bytes(self, url: str, **options: Any) -> bytes:
+    async def async_get_bytes(self, url: str, *args: Any, **options: Any) -> Any:
         try:
-            return await super().async_get_bytes(url, **options)  # type: ignore[no-any-return]
+            return await super().async_get_bytes(url, *args, **options)
         except InvalidRequest as refusal:
             raise _refused(refusal.message) from None
         except (aiohttp.ClientConnectorError, aiohttp.TooManyRedirects) as error:
             raise _refused(f"{url[:200]} could not be fetched: {error}") from None
 
-    def get_sync_client(self) -> Any:
+    def get_sync_client(self, *_: Any, **__: Any) -> Any:
         raise _refused("This route takes media only as a data URL.")
 
     async def close(self) -> None:
@@ -59,10 +59,10 @@ def guard_media(allowed_hosts: list[str] | None) -> GuardedDownloads:
     downloads = GuardedDownloads(allowed_hosts)
 
     class GuardedConnector(MediaConnector):  # type: ignore[misc]
-        def __init__(self, **options: Any) -> None:
+        def __init__(self, *args: Any, **options: Any) -> None:
             # vLLM would check the list on the first URL only; the rule checks it on every one.
             options["allowed_media_domains"] = None
-            super().__init__(connection=downloads, **options)
+            super().__init__(*args, connection=downloads, **options)
 
         async def load_from_url_async(self, url: str, *args: Any, **options: Any) -> Any:
             is_file = url.strip().lower().startswith("file:")

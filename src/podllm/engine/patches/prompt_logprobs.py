@@ -1,15 +1,13 @@
 """Decodes a prompt's logprobs in a thread. vLLM would on the event loop, for seconds at a time."""
 
 import copy
+from functools import partial
 from typing import Any
 
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
-from podllm.system.patching import require
+from podllm.system.patching import wrap
 from podllm.system.threads import compute
-
-require("score a long prompt beside other jobs", lambda: LogprobsProcessor._update_prompt_logprobs)
-_decode = LogprobsProcessor._update_prompt_logprobs
 
 
 class _Undecoded(list[Any]):
@@ -18,18 +16,18 @@ class _Undecoded(list[Any]):
     def __init__(self, processor: Any) -> None:
         super().__init__([None])  # vLLM passes on only a list that has entries.
         self.processor = copy.copy(processor)
-        self.tensors: list[Any] = []
+        self.updates: list[Any] = []
 
     def decode(self) -> Any:
-        while self.tensors:
-            _decode(self.processor, self.tensors.pop(0))
+        while self.updates:
+            self.updates.pop(0)()
         return self.processor.prompt_logprobs
 
 
-def _put_off(processor: Any, tensors: Any) -> None:
-    if not isinstance(processor.prompt_logprobs, _Undecoded):
-        processor.prompt_logprobs = _Undecoded(processor)
-    processor.prompt_logprobs.tensors.append(tensors)
+def _put_off(update: Any, processor: Any, /, *args: Any, **kwargs: Any) -> None:
+    if not isinstance(later := processor.prompt_logprobs, _Undecoded):
+        later = processor.prompt_logprobs = _Undecoded(processor)
+    later.updates.append(partial(update, later.processor, *args, **kwargs))
 
 
 async def decode_prompt_logprobs(output: Any) -> None:
@@ -37,4 +35,4 @@ async def decode_prompt_logprobs(output: Any) -> None:
         output.prompt_logprobs = await compute(output.prompt_logprobs.decode)
 
 
-LogprobsProcessor._update_prompt_logprobs = _put_off
+wrap(LogprobsProcessor, "_update_prompt_logprobs", _put_off, "score a prompt beside other jobs")

@@ -1,39 +1,33 @@
-"""Has vLLM's routes lay out a long answer's logprobs in a thread, and not on the event loop."""
+"""Has vLLM's routes serialize a long answer's logprobs off the event loop, which would stall."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
 from functools import partial
 from typing import Any
 
-import msgspec
 from fastapi.responses import JSONResponse
 from vllm.entrypoints.openai.chat_completion import api_router as chat_route
-from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat as Chat
 from vllm.entrypoints.openai.completion import api_router as completion_route
-from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion as Completion
 from vllm.entrypoints.openai.responses import api_router as responses_route
-from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses as Responses
 
 from podllm.system import strict_json
-from podllm.system.patching import require
+from podllm.system.patching import wrap
 from podllm.system.threads import compute
 
-require(
-    "write many logprobs beside other jobs",
-    lambda: (
-        Chat.chat_completion_full_generator,
-        Completion.create_completion,
-        Completion.request_output_to_completion_response,
-        Responses.responses_full_generator,
-        (chat_route.JSONResponse, completion_route.JSONResponse, responses_route.JSONResponse),
-    ),
-)
-_vllm_chat = Chat.chat_completion_full_generator
-_vllm_completion = Completion.create_completion
-_vllm_completion_body = Completion.request_output_to_completion_response
-_vllm_response = Responses.responses_full_generator
+_PURPOSE = "write many logprobs beside other jobs"
+_MOST_TOKENS_INLINE = 100
 
-_TOKENS_LAID_OUT_INLINE = 100
+
+def serialize_logprobs_off_loop(state: Any) -> None:
+    """Call it on the app's state, once that is initialised."""
+    if chat := getattr(state, "openai_serving_chat", None):
+        completion = state.openai_serving_completion
+        wrap(chat, "chat_completion_full_generator", _chat, _PURPOSE)
+        wrap(state.openai_serving_responses, "responses_full_generator", _response, _PURPOSE)
+        wrap(completion, "request_output_to_completion_response", _completion_body, _PURPOSE)
+        wrap(completion, "create_completion", _completion, _PURPOSE)
+    for route in (chat_route, completion_route, responses_route):
+        vars(route)["JSONResponse"] = _QuickJSONResponse
 
 
 class _QuickJSONResponse(JSONResponse):
@@ -41,64 +35,41 @@ class _QuickJSONResponse(JSONResponse):
         return strict_json.dumps_plain(content)
 
 
-def lay_out_logprobs_in_a_thread() -> None:
-    Chat.chat_completion_full_generator = _chat
-    Completion.create_completion = _completion
-    Completion.request_output_to_completion_response = _completion_body
-    Responses.responses_full_generator = _response
-    for route in (chat_route, completion_route, responses_route):
-        vars(route)["JSONResponse"] = _QuickJSONResponse
-
-
-async def _chat(serving: Any, request: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+async def _chat(original: Any, request: Any, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
     ended = [output async for output in outputs][-1:]
-    body = partial(_vllm_chat, serving, request, _replayed(ended), *args, **kwargs)
-    if not _has_many(ended):
-        return await body()
-    return await compute(lambda: _encoded(asyncio.run(body())))  # It has nothing left to wait for.
+    body = original(request, _replayed(ended), *args, **kwargs)  # It has nothing left to wait for.
+    return await (compute(asyncio.run, body) if _has_many(ended) else body)
 
 
 async def _response(
-    serving: Any, request: Any, params: Any, steps: Any, context: Any, *args: Any, **kwargs: Any
+    original: Any, request: Any, params: Any, steps: Any, context: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    body = partial(_vllm_response, serving, request, params, steps, context, *args, **kwargs)
+    body = partial(original, request, params, steps, context, *args, **kwargs)
     # A stored answer and a tool's session belong to this loop.
-    if not request.is_include_output_logprobs() or request.store or serving.tool_server:
-        return await body()
-    async for _ in steps:  # The context gathers them.
-        pass
-    if context.num_output_tokens <= _TOKENS_LAID_OUT_INLINE:
-        return await body()
-    return await compute(lambda: asyncio.run(body()))
+    if request.is_include_output_logprobs() and not (
+        request.store or original.__self__.tool_server
+    ):
+        async for _ in steps:  # The context gathers them.
+            pass
+        if context.num_output_tokens > _MOST_TOKENS_INLINE:
+            return await compute(asyncio.run, body())
+    return await body()
 
 
-def _completion_body(serving: Any, outputs: Any, request: Any, *args: Any) -> Any:
+def _completion_body(original: Any, outputs: Any, request: Any, /, *args: Any, **kw: Any) -> Any:
     """This one cannot wait for a thread, so it leaves the work to `_completion`."""
-    body = partial(_vllm_completion_body, serving, outputs, request, *args)
+    body = partial(original, outputs, request, *args, **kw)
     return body if not request.stream and _has_many(outputs) else body()
 
 
-async def _completion(serving: Any, *args: Any, **kwargs: Any) -> Any:
-    answer = await _vllm_completion(serving, *args, **kwargs)
-    return await compute(lambda: _encoded(answer())) if isinstance(answer, partial) else answer
-
-
-def _encoded(answer: Any) -> Any:
-    """The route calls `model_dump` on the loop, which would copy every logprob into a dict."""
-    if not hasattr(answer, "choices"):  # An error.
-        return answer
-    text, shell = msgspec.Raw(answer.model_dump_json()), answer.model_construct()
-    vars(shell)["model_dump"] = lambda **_: text
-    return shell
+async def _completion(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    answer = await original(*args, **kwargs)
+    return await compute(answer) if isinstance(answer, partial) else answer
 
 
 def _has_many(outputs: Iterable[Any]) -> bool:
-    tokens = sum(
-        len(sample.logprobs or ()) + len(output.prompt_logprobs or ())
-        for output in outputs
-        for sample in output.outputs
-    )
-    return tokens > _TOKENS_LAID_OUT_INLINE
+    lists = ((one.logprobs, output.prompt_logprobs) for output in outputs for one in output.outputs)
+    return sum(len(each or ()) for pair in lists for each in pair) > _MOST_TOKENS_INLINE
 
 
 async def _replayed(outputs: Iterable[Any]) -> AsyncIterator[Any]:

@@ -19,9 +19,9 @@ class _ParserByTools:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._full, name)
 
-    def __call__(self, tokenizer: Any, tools: Any = None, **options: Any) -> Any:
+    def __call__(self, tokenizer: Any, tools: Any = None, *args: Any, **options: Any) -> Any:
         kind = self._full if tools else self._plain
-        return kind and kind(tokenizer, tools, **options)
+        return kind and kind(tokenizer, tools, *args, **options)
 
 
 def confine_tool_parser(state: Any) -> None:

@@ -6,19 +6,23 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AsyncExitStack, contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, get_args
 
 from pydantic import BaseModel
+from starlette.middleware.exceptions import ExceptionMiddleware
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.renderers.hf import resolve_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.mistral import is_mistral_tokenizer
 
-from podllm.engine.patches.route_logprobs import lay_out_logprobs_in_a_thread
+from podllm.engine.patches import speed_ups_apply
+from podllm.engine.patches.route_logprobs import serialize_logprobs_off_loop
 from podllm.engine.patches.startup import tokenizer_copies_put_off
 from podllm.engine.patches.tool_parser import confine_tool_parser
+from podllm.engine.runtime.failures import own_bug
 from podllm.engine.runtime.shared_llm import SharedLLM
 from podllm.jobs import routes
 from podllm.jobs.engine_protocol import ModelInfo
@@ -39,7 +43,9 @@ class AppBuilder:
         """No thread may exist until the block has forked the engine, so ours starts at the fork."""
         model = config.model_config
         only_generates = model.runner_type == "generate" and not model.is_multimodal_model
-        armed = only_generates and config.parallel_config.data_parallel_size == 1
+        armed = (
+            speed_ups_apply() and only_generates and config.parallel_config.data_parallel_size == 1
+        )
         owner = os.getpid()
 
         def build() -> Any:
@@ -75,10 +81,23 @@ class AppBuilder:
             app = build_app(self._args, tasks, llm.model_config)
         await init_app_state(llm, app.state, self._args, tasks)
         confine_tool_parser(app.state)
-        lay_out_logprobs_in_a_thread()
+        serialize_logprobs_off_loop(app.state)
+        _answer_own_bugs_with_500(app)
         app.state.server = SimpleNamespace(should_exit=False)  # Its error handlers expect one.
         await lifetime.enter_async_context(app.router.lifespan_context(app))
         return app
+
+
+def _answer_own_bugs_with_500(app: Any) -> None:
+    async def handle(vllm_handler: Any, request: Any, error: Exception) -> Any:
+        return await vllm_handler(request, own_bug(error) or error)
+
+    # The app has built its middleware already, so a handler that is added to it would go unused.
+    layer = app.middleware_stack = app.middleware_stack or app.build_middleware_stack()
+    while not isinstance(layer, ExceptionMiddleware):
+        layer = layer.app
+    for kind in app.exception_handlers.keys() & {ValueError, TypeError, OverflowError}:
+        layer.add_exception_handler(kind, partial(handle, app.exception_handlers[kind]))
 
 
 def describe_model(llm: SharedLLM, app: Any) -> ModelInfo:

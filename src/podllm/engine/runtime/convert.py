@@ -11,7 +11,7 @@ from vllm.sampling_params import (
     StructuredOutputsParams,
 )
 
-from podllm.engine.structured.patch_manager import constraint_failure
+from podllm.engine.structured.serving import constraint_failure
 from podllm.jobs.engine_protocol import Delta
 from podllm.jobs.sampling import Sampling
 from podllm.system.strict_json import MINUS_INFINITY

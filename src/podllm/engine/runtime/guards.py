@@ -24,7 +24,8 @@ def check_seed(params: SamplingParams) -> None:
 def check_params(params: SamplingParams, config: Any, tokenizer: Any) -> None:
     check_seed(params)
     # The V1 model runner would return these as the top logprobs of every request in the batch.
-    if params.logprob_token_ids and (config.speculative_config or _has_older_runner(config)):
+    has_v2_runner = getattr(config, "use_v2_model_runner", True)  # After 0.32 it is the only one.
+    if params.logprob_token_ids and (config.speculative_config or not has_v2_runner):
         raise VLLMValidationError(
             "logprob_token_ids needs vLLM's V2 model runner and no speculative decoding. "
             "Use logprobs on this worker.",
@@ -44,13 +45,6 @@ def check_params(params: SamplingParams, config: Any, tokenizer: Any) -> None:
             f"{envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS} tokens in all",
             parameter="bad_words",
         )
-
-
-def _has_older_runner(config: Any) -> bool:
-    try:
-        return not config.use_v2_model_runner
-    except AttributeError:  # vLLM 0.35 has only the newer one.
-        return False
 
 
 def _bad_words_overflow(params: SamplingParams, tokenizer: Any) -> bool:

@@ -9,17 +9,17 @@ from vllm.engine.async_llm_engine import AsyncLLMEngine
 from vllm.exceptions import VLLMValidationError
 from vllm.renderers.inputs.preprocess import extract_prompt_len
 from vllm.sampling_params import RequestOutputKind
-from vllm.v1.engine.output_processor import RequestOutputCollector
 
-from podllm.engine.patches.media_cache import send_media_once
-from podllm.engine.patches.progress import progress_of
+from podllm.engine.patches.media_cache import keep_processed_media
+from podllm.engine.patches.outputs import progress_of, redirect_outputs
 from podllm.engine.patches.prompt_logprobs import decode_prompt_logprobs
 from podllm.engine.patches.tokenizing import share_tokenizer
+from podllm.engine.runtime.failures import own_bug
 from podllm.engine.runtime.fairness import BatchSlots
 from podllm.engine.runtime.guards import check_params, check_seed
 from podllm.engine.runtime.mailbox import Mailbox
-from podllm.engine.structured.patch_manager import constrained, constraint_failure
 from podllm.engine.structured.pool import ConstraintPool
+from podllm.engine.structured.serving import constrained, constraint_failure
 from podllm.errors import InvalidRequest
 from podllm.jobs.engine_protocol import JobScope, current_job, current_trace
 from podllm.jobs.room import Room
@@ -29,8 +29,6 @@ require(
     "check each request, and share the batch between jobs",
     lambda: (AsyncLLMEngine.add_request, AsyncLLMEngine.generate, AsyncLLMEngine.encode),
 )
-require("pace a stream", lambda: (RequestOutputCollector.put, RequestOutputCollector.get_nowait))
-require("notice an idle engine's death", lambda: AsyncLLMEngine._run_output_handler)
 
 _SMALLEST_GROUP = 8
 
@@ -48,11 +46,7 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
         self.room = Room(batch_size, cache_tokens, self.model_config.max_model_len)
         self.constraints: ConstraintPool | None = None
         share_tokenizer(self.renderer)
-        send_media_once(self)
-
-    def start_output_handler(self) -> None:
-        """vLLM would start it only with the first request."""
-        self._run_output_handler()
+        keep_processed_media(self.renderer)
 
     async def add_request(
         self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
@@ -67,9 +61,7 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
         if isinstance(params, SamplingParams) and not collector.aggregate:
             mailbox.count_early(*progress_of(self, collector.request_id))
         self.unfinished.add(mailbox)
-        collector.put = mailbox.put
-        if early := collector.get_nowait():
-            mailbox.put(early)
+        redirect_outputs(collector, mailbox.put)
         return mailbox
 
     async def encode(self, *args: Any, **options: Any) -> AsyncGenerator[Any, None]:
@@ -93,13 +85,11 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
                 return self._generate(prompt, params, request_id, options)
             return self._in_groups(prompt, params, request_id, options, gather=for_route)
 
-        if sampling_params.structured_outputs is None:
-            return start(sampling_params)
-        if self.constraints is None:
+        if sampling_params.structured_outputs is None or self.constraints is None:
             steps = start(sampling_params)
         else:
             steps = constrained(self.constraints, sampling_params, id(_scope()), start)
-        return _refusing_dead_ends(steps) if for_route else steps
+        return _with_route_errors(steps, sampling_params) if for_route else steps
 
     async def _generate(
         self, prompt: Any, params: SamplingParams, request_id: str, options: dict[str, Any]
@@ -154,13 +144,20 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
                 yield
 
 
-async def _refusing_dead_ends(steps: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
-    """vLLM's routes report an unmeetable constraint as a 500, which clients would retry."""
-    async with aclosing(steps):
-        async for output in steps:
-            if refusal := next(filter(None, map(constraint_failure, output.outputs)), None):
-                raise VLLMValidationError(refusal.message, parameter=refusal.param)
-            yield output
+async def _with_route_errors(
+    steps: AsyncGenerator[Any, None], params: SamplingParams
+) -> AsyncGenerator[Any, None]:
+    """Raise errors that a route gives the right status: 400 for a dead end, 500 for our bug."""
+    is_constrained = params.structured_outputs is not None
+    try:
+        async with aclosing(steps):
+            async for output in steps:
+                for sample in output.outputs if is_constrained else ():
+                    if refusal := constraint_failure(sample):
+                        raise VLLMValidationError(refusal.message, parameter=refusal.param)
+                yield output
+    except Exception as error:
+        raise own_bug(error) or error from error.__cause__
 
 
 def _announce_scoring(prompt: Any, params: SamplingParams, model: Any) -> None:

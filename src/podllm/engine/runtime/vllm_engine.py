@@ -16,6 +16,7 @@ from vllm.entrypoints.generate.beam_search.utils import BeamSearchSequence
 from podllm.config import Settings
 from podllm.engine.lora.serving import start_adapters
 from podllm.engine.patches.media import guard_media
+from podllm.engine.patches.outputs import start_output_handler
 from podllm.engine.runtime import convert
 from podllm.engine.runtime.app import AppBuilder, describe_model
 from podllm.engine.runtime.asgi import call_app
@@ -64,7 +65,7 @@ class VllmEngine:
         self.model = replace(self.model, loads_adapters=bool(self._settings.lora_sources))
         self._renderer = Renderer(self._app.state, self.model)
         envs.enable_envs_cache()  # Each request reads several. The engine does the same.
-        self._llm.start_output_handler()
+        start_output_handler(self._llm)
         self._lifetime.callback(asyncio.create_task(self._health.watch(self._llm)).cancel)
 
     async def stop(self) -> None:

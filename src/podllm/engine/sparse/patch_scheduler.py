@@ -22,7 +22,7 @@ def create_scheduler(*, vllm_config: Any, **options: Any) -> Any:
     kind = AsyncScheduler if config.async_scheduling else Scheduler
     scheduler = kind(vllm_config=vllm_config, **options)
 
-    def shorten(request: Any, tokens: int, *newly_cached: int) -> int:
+    def shorten(request: Any, tokens: int, *newly_cached: int, **_: Any) -> int:
         if request.has_encoder_inputs:  # An image may force a cut inside a block.
             return tokens
         start = request.num_computed_tokens + sum(newly_cached)

@@ -1,4 +1,4 @@
-"""Lets the CPU back end fork its engine.
+"""A speed-up: lets the CPU back end fork its engine.
 
 vLLM spawns it there, so that OpenMP and the allocator are set up by the environment as each
 process loads. A spawned process imports everything again, so the same is done here by calls.
@@ -8,12 +8,11 @@ import ctypes
 import os
 import threading
 import time
+from importlib import import_module
 from typing import Any
 
 import torch
-from vllm.utils.ompmultiprocessing import OMPProcessManager
 
-from podllm.engine.patches.cpu_cache import fill_cache_on_demand
 from podllm.system.fork_safety import METHOD
 from podllm.system.memory import M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
 
@@ -25,6 +24,8 @@ _core_threads: int | None = None
 
 
 def enable(config: Any, *, executor_chosen: bool) -> None:
+    from vllm.utils.ompmultiprocessing import OMPProcessManager
+
     global _forked, _core_threads
     _forked = True
     os.environ[METHOD] = "fork"
@@ -62,7 +63,7 @@ def prepare_to_compute(threads: int) -> None:
     libc.mallopt(M_MMAP_THRESHOLD, 1 << 30)
     libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
     threading.Thread(target=_give_back_pages, args=[libc], name="trim", daemon=True).start()
-    fill_cache_on_demand()
+    import_module("podllm.engine.patches.cpu_cache")
 
 
 def _give_back_pages(libc: ctypes.CDLL) -> None:

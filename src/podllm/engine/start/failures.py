@@ -29,8 +29,8 @@ _KNOWN_CAUSES: list[tuple[str, type[StartupError], str]] = [
         r"out ?of ?memory|no available memory|kv cache is needed|cannot auto-fit",
         StartupError,
         "The model and its KV cache do not fit. Lower MAX_MODEL_LEN or MAX_NUM_SEQS, raise "
-        "GPU_MEMORY_UTILIZATION (on a CPU, VLLM_CPU_KVCACHE_SPACE), use a quantized model, or "
-        "choose a larger GPU or more of them (NUM_GPU_SHARD).",
+        "or unset GPU_MEMORY_UTILIZATION (on a CPU, raise VLLM_CPU_KVCACHE_SPACE), use a quantized "
+        "model, or choose a larger GPU or more of them (NUM_GPU_SHARD).",
     ),
 ]
 

@@ -7,25 +7,24 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 
 import psutil
-import vllm
 from vllm import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
 from podllm.config import Settings
 from podllm.engine.lora.patch_calls import offer_adapter_calls
-from podllm.engine.patches import children, fork
+from podllm.engine.patches import children, speed_ups_apply
 from podllm.engine.patches.imports import import_compiler
-from podllm.engine.patches.model_info import inspecting_models_quickly
-from podllm.engine.patches.startup import tie_startup_plan_to_options
-from podllm.engine.patches.steps import step_listener
+from podllm.engine.patches.startup import inspecting_models_quickly
 from podllm.engine.runtime.app import AppBuilder
 from podllm.engine.runtime.health import Health
 from podllm.engine.runtime.shared_llm import SharedLLM
+from podllm.engine.runtime.steps import step_listener
 from podllm.engine.runtime.vllm_engine import VllmEngine
 from podllm.engine.start import caches, cpu_fork
 from podllm.engine.start.clock import StartupClock
@@ -33,8 +32,8 @@ from podllm.engine.start.failures import start_failure
 from podllm.engine.start.options.parser import cli_args
 from podllm.engine.start.options.startup_profile import chooses_graph_sizes, thin_out_graphs
 from podllm.engine.start.start_method import StartMethod
-from podllm.engine.start.versions import untested_warning
-from podllm.engine.structured.patch_manager import constraint_pool, use_remote_grammars
+from podllm.engine.structured.patch_manager import use_remote_grammars
+from podllm.engine.structured.serving import constraint_pool
 from podllm.jobs.room import StepStats
 from podllm.system.log_relay import relaying_children
 from podllm.system.processes import kill_all
@@ -59,8 +58,6 @@ def load(
     args: Namespace, settings: Settings, clock: StartupClock, method: StartMethod
 ) -> Iterator[VllmEngine]:
     """Call it on the main thread with no event loop running, since the engine forks from here."""
-    if warning := untested_warning(vllm.__version__):
-        logger.warning(warning)
     health = Health(settings.engine_stall_timeout)
     builder = AppBuilder(args)
     llm, lifetime = None, ExitStack()
@@ -86,7 +83,7 @@ def _start(
 ) -> SharedLLM:
     if args.numa_bind:
         method.spawn("NUMA_BIND applies only to a new process")
-    if not args.enforce_eager:
+    if speed_ups_apply() and not args.enforce_eager:
         import_compiler()
 
     def on_step(step: StepStats) -> None:
@@ -103,14 +100,13 @@ def _start(
                 config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
             if not own_graphs:
                 thin_out_graphs(config, settings)
-            if method.forks and current_platform.is_cpu():
+            if speed_ups_apply() and method.forks and current_platform.is_cpu():
                 cpu_fork.enable(config, executor_chosen=bool(args.distributed_executor_backend))
             constraints = lifetime.enter_context(constraint_pool(config))
             with (
                 relaying_children(),
-                children.supervised(report, _set_up_core, _set_up_worker),
+                children.supervised(report, cache(method.settle), _set_up_core, _set_up_worker),
                 _main_module_hidden(),
-                fork.before_the_engine_starts(method.settle),
                 builder.while_engine_loads(config),
             ):
                 llm: SharedLLM = SharedLLM.from_vllm_config(
@@ -132,14 +128,12 @@ def _start(
 
 def _set_up_core() -> None:
     offer_adapter_calls()  # With one rank, the model runs in the core.
-    tie_startup_plan_to_options()
     cpu_fork.set_up_core()
     use_remote_grammars()
 
 
 def _set_up_worker() -> None:
     offer_adapter_calls()
-    tie_startup_plan_to_options()
     cpu_fork.set_up_worker()
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from rich import filesize
 
 from podllm.config import Config, Findings
+from podllm.engine.patches import speed_ups_apply
 from podllm.engine.patches.imports import quick_imports
 from podllm.engine.start import caches
 from podllm.engine.start.clock import StartupClock
@@ -120,7 +121,7 @@ def _import_vllm(findings: Findings, *, needs_device: bool) -> None:
                 "and CUDA_VISIBLE_DEVICES. To run without a GPU, install podllm's `cpu` extra."
             )
         assume_cpu()
-    elif platform.is_cuda() and may_fork():
+    elif platform.is_cuda() and may_fork() and speed_ups_apply():
         from podllm.engine.patches.fork import keep_cuda_closed
 
         keep_cuda_closed()

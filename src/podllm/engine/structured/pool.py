@@ -87,7 +87,7 @@ class ConstraintPool:
             constraint.task = asyncio.create_task(
                 self._hold(key, constraint, fields), context=Context()
             )
-        self._wake(key)
+        self._cancel_expiry(key)
         constraint.users += 1
         try:
             await constraint.settled.wait()
@@ -97,26 +97,26 @@ class ConstraintPool:
         finally:
             constraint.users -= 1
             if not constraint.users and self._constraints.get(key) is constraint:
-                self._put_aside(key, constraint)
+                self._mark_idle(key, constraint)
 
-    def _put_aside(self, key: bytes, constraint: Constraint) -> None:
+    def _mark_idle(self, key: bytes, constraint: Constraint) -> None:
         if not constraint.settled.is_set():
-            self._drop(key)
+            self._evict(key)
             return
-        self._idle[key] = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._drop, key)
+        self._idle[key] = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._evict, key)
         if len(self._idle) > _MOST_IDLE:
-            self._drop(next(iter(self._idle)))
+            self._evict(next(iter(self._idle)))
 
-    def _wake(self, key: bytes) -> None:
+    def _cancel_expiry(self, key: bytes) -> None:
         if expiry := self._idle.pop(key, None):
             expiry.cancel()
 
-    def _forget(self, key: bytes) -> Constraint:
-        self._wake(key)
+    def _remove(self, key: bytes) -> Constraint:
+        self._cancel_expiry(key)
         return self._constraints.pop(key)
 
-    def _drop(self, key: bytes) -> None:
-        self._forget(key).task.cancel()
+    def _evict(self, key: bytes) -> None:
+        self._remove(key).task.cancel()
 
     async def _hold(self, key: bytes, constraint: Constraint, fields: dict[str, Any]) -> None:
         try:
@@ -126,12 +126,12 @@ class ConstraintPool:
                 constraint.settled.set()
                 await process.read_until("exit_code")
             constraint.failure = _refusal([process.failure()])
-            self._forget(key)
+            self._remove(key)
         except InvalidRequest as refusal:  # It is remembered, so a retry costs nothing.
             constraint.failure = refusal
         except OSError as error:
             constraint.failure = ServerError(f"The process for structured_outputs failed: {error}")
-            self._forget(key)
+            self._remove(key)
         constraint.settled.set()
 
     async def _compile(self, fields: dict[str, Any], lifetime: AsyncExitStack) -> _Process:

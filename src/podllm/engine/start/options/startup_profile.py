@@ -1,7 +1,5 @@
 """`STARTUP_PROFILE`: how much of a GPU's speed is given up for a shorter start."""
 
-import hashlib
-import os
 from argparse import Namespace
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -12,7 +10,6 @@ from vllm import platforms
 
 from podllm.config import Settings
 from podllm.engine.options import EngineOptions
-from podllm.engine.patches.startup import PLAN_KEY
 from podllm.models.files import is_mistral_format
 from podllm.models.locate import ResolvedModel
 
@@ -25,17 +22,8 @@ def apply_profile(
     engine: EngineOptions, config: Any, model: ResolvedModel, settings: Settings
 ) -> None:
     """Set what must be set before vLLM makes its configuration. `config` is the `ModelConfig`."""
-    args, profile = engine.args, settings.startup_profile
-    given = sorted((name, setting.text) for name, setting in engine.given.items())
-    os.environ[PLAN_KEY] = hashlib.sha256(repr(given).encode()).hexdigest()[:8]
-    if profile == "throughput" or not platforms.current_platform.is_cuda():
-        return
-    # A plan leaves the KV cache a little smaller, so a context that only just fits might not.
-    may_shrink = profile == "fast" or args.max_model_len < 0
-    # Ray's workers are not our children, so their plans would not be tied to the options.
-    if may_shrink and "ray" not in (args.distributed_executor_backend, args.data_parallel_backend):
-        os.environ.setdefault("VLLM_ENABLE_STARTUP_PLAN", "1")
-    if profile == "fast" and _can_stream(engine, config, model):
+    args, is_fast = engine.args, settings.startup_profile == "fast"
+    if is_fast and platforms.current_platform.is_cuda() and _can_stream(engine, config, model):
         engine.override("load_format", "runai_streamer")
         args.safetensors_load_strategy = None
         engine.automatic.discard("safetensors_load_strategy")

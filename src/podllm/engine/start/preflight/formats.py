@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import get_args
 
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 
 from podllm.config import Findings
 from podllm.engine.options import EngineOptions
-from podllm.engine.patches.startup import load_formats
 from podllm.fields.names import hint
 from podllm.models.locate import ResolvedModel
 
@@ -36,8 +36,19 @@ def check_formats(
             f"{engine.source('quantization')} is {args.quantization!r}, which vLLM does not have."
             f"{hint(args.quantization, QUANTIZATION_METHODS)} Unset, it is read from the model."
         )
-    if args.load_format not in ("auto", *_PLUGINS) and args.load_format not in load_formats():
-        findings.error(engine.given["load_format"].refusal(f"one of {', '.join(load_formats())}"))
+    if args.load_format not in ("auto", *_PLUGINS):
+        _check_load_format(engine, findings)
+
+
+def _check_load_format(engine: EngineOptions, findings: Findings) -> None:
+    from vllm.config import LoadConfig
+    from vllm.model_executor.model_loader import LoadFormats, get_model_loader
+
+    if engine.args.load_format not in (known := get_args(LoadFormats)):
+        try:
+            get_model_loader(LoadConfig(load_format=engine.args.load_format))  # A plugin's, maybe.
+        except ValueError:
+            findings.error(engine.given["load_format"].refusal(f"one of {', '.join(known)}"))
 
 
 def _stored_format(resolved: ResolvedModel) -> str | None:

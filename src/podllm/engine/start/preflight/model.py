@@ -17,7 +17,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from podllm.config import Findings
 from podllm.engine.options import EngineOptions
-from podllm.engine.patches.model_info import inspecting_models_quickly
+from podllm.engine.patches.startup import inspecting_models_quickly
 from podllm.engine.start.options.convert import reason
 from podllm.engine.start.options.rope import with_rope
 from podllm.errors import StartupError

@@ -10,7 +10,6 @@ from vllm.tool_parsers import ToolParserManager
 
 from podllm.config import Findings, Settings
 from podllm.engine.options import EngineOptions
-from podllm.engine.patches.startup import compile_chat_template
 from podllm.engine.start.options.parser import cli_args
 from podllm.engine.start.parsers.choices import AUTO
 from podllm.fields.names import hint
@@ -39,11 +38,12 @@ def check_serving(engine: EngineOptions, settings: Settings, findings: Findings)
 def _check_template(engine: EngineOptions, findings: Findings) -> None:
     if engine.args.chat_template is None:
         return
+    from transformers.utils.chat_template_utils import render_jinja_template
     from vllm.renderers.chat_utils import load_chat_template
 
     source = engine.source("chat_template")
     try:
-        compile_chat_template(load_chat_template(engine.args.chat_template))
+        render_jinja_template([], chat_template=load_chat_template(engine.args.chat_template))
     except jinja2.TemplateSyntaxError as error:
         findings.error(f"{source} is not valid Jinja. Fix line {error.lineno}: {error.message}")
     except _BAD_ARGUMENTS:

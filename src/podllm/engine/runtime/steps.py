@@ -9,7 +9,7 @@ from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 from podllm.jobs.room import StepStats
 from podllm.system.patching import require
 
-# Later releases count these in the scheduler's statistics, and 0.32 in the iteration's.
+# vLLM 0.32 counts these in the iteration's statistics, and later releases in the scheduler's.
 _PREEMPTED = "num_preempted_reqs"
 _SCHEDULER_COUNTS = hasattr(SchedulerStats, _PREEMPTED)
 

@@ -1,1 +1,0 @@
-"""`make check-vllm`: holds src/podllm/engine against a vLLM release, without running either."""

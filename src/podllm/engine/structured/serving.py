@@ -1,0 +1,78 @@
+"""Compiles a request's constraint in the pool, and reports how it failed."""
+
+import logging
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager
+from importlib import metadata
+from typing import Any
+
+import vllm
+from vllm import SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.utils.mistral import is_mistral_tokenizer
+
+from podllm.engine.structured.backends import Backends
+from podllm.engine.structured.budget import Budget
+from podllm.engine.structured.fork_server import fork_server
+from podllm.engine.structured.mistral import mismatch_warning
+from podllm.engine.structured.patch_manager import with_remote_grammar
+from podllm.engine.structured.pool import ConstraintPool
+from podllm.engine.structured.remote import PROCESS_ENDED
+from podllm.errors import InvalidRequest
+from podllm.jobs.structured import dead_end
+
+logger = logging.getLogger(__name__)
+
+Steps = AsyncGenerator[Any, None]
+
+_KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
+
+
+@contextmanager
+def constraint_pool(config: Any) -> Iterator[ConstraintPool | None]:
+    """Enter it before the engine forks. None where constraints are left to vLLM."""
+    model, parallel = config.model_config, config.parallel_config
+    options, tokenizer = config.structured_outputs_config, cached_tokenizer_from_config(model)
+    if is_mistral_tokenizer(tokenizer) and tokenizer.supports_grammar:
+        warning = mismatch_warning(vllm.__version__, metadata.version("mistral-common"))
+        if warning:
+            logger.warning(warning)
+    if model.runner_type != "generate" or tokenizer is None or model.is_diffusion:
+        yield None  # vLLM refuses every constraint.
+    elif (
+        parallel.data_parallel_backend == "ray"
+        or parallel.data_parallel_size_local < parallel.data_parallel_size
+    ):
+        # These engines are not our children, so each would keep its first job's back end.
+        options.backend = "xgrammar" if options.backend == "auto" else options.backend
+        yield None
+    else:
+        with fork_server(Backends(config, tokenizer)) as address:
+            yield ConstraintPool(address, Budget())
+
+
+async def constrained(
+    pool: ConstraintPool, params: SamplingParams, job: int, generate: Callable[[Any], Steps]
+) -> Steps:
+    """`generate`'s outputs. A sample that its constraint failed has the cause as `stop_reason`."""
+    fields = {kind: getattr(params.structured_outputs, kind) for kind in _KINDS}
+    try:
+        async with pool.compiled(fields) as constraint:
+            remote = with_remote_grammar(params, job, constraint.address)
+            async with aclosing(generate(remote)) as steps:
+                async for output in steps:
+                    for sample in output.outputs:
+                        if sample.finish_reason == "error" and sample.stop_reason == PROCESS_ENDED:
+                            sample.stop_reason = await constraint.cause_of_end()
+                    yield output
+    except InvalidRequest as refusal:  # A route would call ours its own fault.
+        raise VLLMValidationError(refusal.message, parameter=refusal.param) from None
+
+
+def constraint_failure(sample: Any) -> InvalidRequest | None:
+    """A constraint fails a sample on a token. The engine's own failures bring none."""
+    if sample.finish_reason != "error" or not sample.token_ids:
+        return None
+    cause = sample.stop_reason
+    return InvalidRequest(cause, "structured_outputs") if isinstance(cause, str) else dead_end()
