@@ -96,6 +96,6 @@ def deploy(
                 confirm("Go ahead?", yes)
             elif wait:
                 confirm("Send it a job, which may start a worker?", yes)
-            result = asyncio.run(deployment.carry_out(proposal, environ, wait))
+            result = asyncio.run(deployment.apply(proposal, environ, wait))
     if as_json:
         print_json(result)

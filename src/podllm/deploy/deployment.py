@@ -30,7 +30,7 @@ def prepare(
     return propose(choices, existing or {}, environ, catalog, findings)
 
 
-async def carry_out(proposal: Proposal, environ: Mapping[str, str], wait: float) -> Json:
+async def apply(proposal: Proposal, environ: Mapping[str, str], wait: float) -> Json:
     """Create or update the endpoint, and wait for its answer. Return its id, name and URL."""
     async with Api(environ) as api:
         endpoint = proposal.existing or await endpoints.create(api, proposal.body)

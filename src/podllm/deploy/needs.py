@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from podllm.config import Config, Findings
+from podllm.config import Config
 from podllm.errors import InvalidRequest
 from podllm.fields.values import read_boolean, read_object
 from podllm.models.locate import CacheDirs, ResolvedModel, locate_metadata
@@ -77,7 +77,7 @@ def read_needs(options: Config, context: int | None, concurrency: int) -> Needs:
         if length and length > longest:
             findings.warn(f"{options.source('max_model_len')} will be lowered: {limit}")
             length = longest
-    _warn_of_what_is_left_out(shape, options, findings)
+    _warn_of_what_is_left_out(shape, options)
 
     weights = sum(files.weights_bytes for files in found.values())
     width = 4 if (options.text("dtype") or "").lower() in ("float32", "float") else 2
@@ -112,7 +112,7 @@ def _read_files(refs: list[ModelRef], options: Config) -> dict[ModelRef, Resolve
 
 
 def _count(text: str) -> int:
-    """As vLLM reads it: 8k is 8,000 and 8K is 8,192."""
+    """Read a count as vLLM does: 8k is 8,000 and 8K is 8,192."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text)
     if not match or (count := int(float(match[1]) * _UNITS[match[2]])) < 1:
         raise ValueError("a whole number above 0")
@@ -138,14 +138,15 @@ def _overridden(config: ModelConfig, overrides: ModelConfig) -> ModelConfig:
 
 
 def _growth_at_load(config: ModelConfig, width: int, options: Config) -> float:
-    """Quantized files are loaded as they are. Others are cast, float32 to 16 bits by default."""
+    """The loaded weights' size over the files'. Files that are not quantized are cast."""
     if config.get("quantization_config") or config.get("quantization"):
         return 1
     stored = 4 if config.get("dtype", config.get("torch_dtype")) == "float32" else 2
     return _QUANTIZED_AT_LOAD.get((options.text("quantization") or "").lower(), width) / stored
 
 
-def _warn_of_what_is_left_out(shape: Shape, options: Config, findings: Findings) -> None:
+def _warn_of_what_is_left_out(shape: Shape, options: Config) -> None:
+    findings = options.findings
     if shape.has_recurrent_state:
         findings.warn("The estimate leaves out the state that this model's recurrent layers keep.")
     if options.get("lora_sources"):
