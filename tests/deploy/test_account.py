@@ -138,6 +138,24 @@ def test_an_update_revives_an_endpoint_made_elsewhere(deploy, podllm, runpod):
     assert (config["workers"]["max"], config["timeout"], config["args"]) == (2, 600_000, "")
 
 
+@pytest.mark.parametrize(
+    ("image", "before", "after"),
+    [
+        ("vllm/vllm-openai:v0.36.0", ("13.0", []), ("13.2", [])),
+        ("vllm/vllm-openai:v0.36.0", ("13.10", []), ("13.10", [])),
+        ("vllm/vllm-openai:v0.36.0", (None, ["13.0", "13.3"]), (None, ["13.3"])),
+        ("vllm/vllm-openai:v0.36.0", (None, ["12.8", "13.0"]), ("13.2", [])),
+        ("vllm/vllm-openai:v0.32.0", (None, []), ("13.0", [])),
+        ("org/podllm:1", ("12.8", []), ("12.8", [])),
+    ],
+)
+def test_an_update_to_a_stock_image_keeps_older_hosts_out(deploy, runpod, image, before, after):
+    rules = ("minCudaVersion", "allowedCudaVersions")
+    runpod.add("chat", gpu=dict(zip(rules, before, strict=True)))
+    assert deploy(f"--image {image} --package git+https://example.test/podllm").code == 0
+    assert tuple(runpod.only.config["gpu"][rule] for rule in rules) == after
+
+
 def test_an_update_never_drops_the_model(deploy, podllm, runpod):
     deploy()
     assert "Name the model" in podllm("deploy --name chat --max-workers 4 --yes").err

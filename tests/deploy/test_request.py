@@ -33,7 +33,7 @@ def test_a_dry_run_needs_no_key_and_scales_to_zero(podllm):
             "args": "",
             "env": {"MODEL_NAME": "org/model", "RUNPOD_INIT_TIMEOUT": "1420"},
             "disk": 38,
-            "gpu": {"pools": ["AMPERE_24"], "count": 1, "minCudaVersion": "13.0"},
+            "gpu": {"pools": ["AMPERE_24"], "count": 1, "minCudaVersion": "13.2"},
             "workers": {"min": 0, "max": 2, "idleTimeout": 60},
             "scaling": {"type": "QUEUE_DELAY", "queueDelay": 4},
             "timeout": 600_000,

@@ -26,7 +26,7 @@ def prepare(
             return await endpoints.find(api, choices.name)
 
     existing = None if as_new else asyncio.run(find())
-    catalog = asyncio.run(read_catalog(environ, findings))
+    catalog = asyncio.run(read_catalog(environ, findings, choices.image))
     return propose(choices, existing or {}, environ, catalog, findings)
 
 

@@ -38,7 +38,8 @@ def facts(endpoint: Json) -> dict[str, str]:
         "command": _command(endpoint.get("args")),
         "registry": endpoint.get("registry"),
         "GPUs": gpu and f"{gpu.get('count', 1)} x {' or '.join(gpu['pools'])}",
-        "CUDA": gpu.get("minCudaVersion") and f"{gpu['minCudaVersion']} or later",
+        "CUDA": " or ".join(gpu.get("allowedCudaVersions") or [])
+        or (gpu.get("minCudaVersion") and f"{gpu['minCudaVersion']} or later"),
         "workers": f"{workers['min']} to {workers['max']}",
         "idle timeout": workers.get("idleTimeout") and f"{workers['idleTimeout']} s",
         "adds a worker": (

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from podllm.config import Findings
 from podllm.deploy.api import Api, Json, has_account
+from podllm.deploy.stock_image import min_cuda
 from podllm.errors import InvalidRequest, PodllmError
 from podllm.fields.names import hint
 
-MIN_CUDA = "13.0"
-"""What vLLM's image needs of a host."""
 _STOCK = ("NONE", "LOW", "MEDIUM", "HIGH")
 
 
@@ -66,10 +65,13 @@ TABLE = Catalog(
 )
 
 
-async def read_catalog(environ: Mapping[str, str], findings: Findings) -> Catalog:
+async def read_catalog(
+    environ: Mapping[str, str], findings: Findings, image: str | None = None
+) -> Catalog:
+    """Read the pools, with their stock of hosts that can run `image`."""
     if not has_account(environ):
         return TABLE
-    query = {"include": "AVAILABILITY", "product": "SERVERLESS", "minCudaVersion": MIN_CUDA}
+    query = {"include": "AVAILABILITY", "product": "SERVERLESS", "minCudaVersion": min_cuda(image)}
     try:
         async with Api(environ) as api:
             cards = await api.list("/v2/catalog/gpus", "gpus", **query)

@@ -9,7 +9,6 @@ from podllm.config.settings import FIXED_CONCURRENCY
 from podllm.deploy import stock_image
 from podllm.deploy.api import Json
 from podllm.deploy.endpoints import is_load_balancer
-from podllm.deploy.pools import MIN_CUDA
 from podllm.deploy.variables import is_setting
 from podllm.errors import InvalidRequest
 
@@ -70,13 +69,14 @@ def build_request(
     start = settings.startup_timeout + (weights_bytes or 0) / _SLOW_BYTES_A_SECOND
     env.setdefault("RUNPOD_INIT_TIMEOUT", str(round(start) + 60))
     timeout = choices.job_timeout and choices.job_timeout * 1000
+    container = _container(choices, existing)
     body = {
         "name": existing.get("name", choices.name),
         "type": "LOAD_BALANCER" if balanced else "QUEUE",
-        **_container(choices, existing),
+        **container,
         "env": dict(sorted(env.items())),
         "disk": choices.disk or max(existing.get("disk", 0), _disk(weights_bytes, bool(volumes))),
-        "gpu": gpu if _has_cuda_rule(existing) else {**gpu, "minCudaVersion": MIN_CUDA},
+        "gpu": gpu | _cuda_rule(container.get("image"), existing),
         "workers": _workers(choices, existing, balanced or scaling["type"] == "QUEUE_DELAY"),
         "scaling": scaling,
         "timeout": timeout or existing.get("timeout") or JOB_SECONDS * 1000,
@@ -145,9 +145,21 @@ def _flashboot(choices: Choices, existing: Json) -> str:
     return FLASHBOOT[choices.flashboot.lower()]
 
 
-def _has_cuda_rule(existing: Json) -> bool:
-    gpu = existing.get("gpu") or {}
-    return bool(gpu.get("minCudaVersion") or gpu.get("allowedCudaVersions"))
+def _cuda_rule(new_image: str | None, existing: Json) -> Json:
+    """Keep hosts with too old a CUDA out. An endpoint's own rule yields only to a stock image."""
+    gpu, floor = existing.get("gpu") or {}, stock_image.min_cuda(new_image or existing.get("image"))
+    lowest, allowed = gpu.get("minCudaVersion"), gpu.get("allowedCudaVersions")
+    if (lowest or allowed) and not stock_image.is_stock(new_image):
+        return {}
+    if not allowed:
+        return {"minCudaVersion": max(lowest or floor, floor, key=_version)}
+    if usable := [version for version in allowed if _version(version) >= _version(floor)]:
+        return {"allowedCudaVersions": usable}
+    return {"allowedCudaVersions": [], "minCudaVersion": floor}  # RunPod refuses both at once.
+
+
+def _version(text: str) -> list[int]:
+    return [int(part) for part in text.split(".")]
 
 
 def _scaling(choices: Choices, existing: Json, settings: Settings, balanced: bool) -> Json:

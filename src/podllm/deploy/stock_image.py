@@ -3,9 +3,10 @@
 import re
 
 from podllm.errors import InvalidRequest
-from podllm.vllm_releases import SHIPPED
+from podllm.vllm_releases import RELEASES, SHIPPED
 
 IMAGE = SHIPPED.image
+_MIN_CUDA = {release.image: release.cuda for release in RELEASES.values()}
 INSTALL_FAILED = "podllm could not be installed"
 URL_SECRETS = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\S+")
 """The login of a package's URL, and the query that signs it."""
@@ -24,6 +25,15 @@ _INSTALL = (
     '--excludes $kept "$1"'
 )
 _RUN = "exec python3 -u -c 'import podllm; podllm.run()'"
+
+
+def is_stock(image: str | None) -> bool:
+    return image in _MIN_CUDA
+
+
+def min_cuda(image: str | None) -> str:
+    """The oldest CUDA that a host may have. Any other image is taken to be built on `IMAGE`."""
+    return _MIN_CUDA.get(image or IMAGE, SHIPPED.cuda)
 
 
 def start_command(package: str) -> list[str]:
