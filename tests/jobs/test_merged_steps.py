@@ -7,9 +7,8 @@ import pytest
 from podllm.config import Settings
 from podllm.errors import ServerError
 from podllm.jobs.engine_protocol import HeldStep, JobScope
-from podllm.jobs.formats.native.input import Batching
 from podllm.jobs.formats.openai.stream import MergedSteps
-from podllm.jobs.stream import pace
+from podllm.jobs.stream import Batching, pace
 
 
 def merged_stream(**settings):

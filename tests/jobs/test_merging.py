@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from podllm.jobs import sse
-from podllm.jobs.formats.openai.merging import merged
+from podllm.jobs.formats.openai.stream import merge_events
 
 
 def chat(index=0, choice=None, **delta):
@@ -21,7 +21,7 @@ def block(text):
 
 
 def merge(*events):
-    return sse.parse_all("".join(merged(sse.encode(event, named=True) for event in events)))
+    return sse.parse_all("".join(merge_events([sse.encode(one, named=True) for one in events])))
 
 
 def test_each_part_of_an_answer_becomes_one_event():

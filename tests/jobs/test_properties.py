@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 
 from podllm import InvalidRequest
 from podllm.config import Settings
-from podllm.jobs.formats.native.input import NativeInput, read_native
+from podllm.jobs.formats.native.input import NativeInput
+from podllm.jobs.formats.native.request import read_native
 from podllm.jobs.formats.openai.request import convert_native, read_openai
+from podllm.jobs.limits import check_request
 from podllm.jobs.sampling import SAMPLING_NAMES, Sampling
 from podllm.jobs.shape import JobShape
 from tests.support.fake_engine import FACTS
@@ -49,7 +51,7 @@ def is_exactly(value, annotation):
 @given(near_jobs)
 def test_a_job_gives_exact_types_or_a_refusal_that_names_a_field(job):
     try:
-        request = read_native(job, Settings(), FACTS)
+        check_request(request := read_native(job, Settings(), FACTS), Settings(), FACTS)
     except InvalidRequest as error:
         refusal = error
     else:
@@ -66,7 +68,9 @@ def test_an_openai_job_gives_a_call_or_a_refusal_that_names_a_field(fields, rout
     job = {"openai_route": route, "openai_input": fields} if route else fields
     assert JobShape.of(job, Settings()).names_route == bool(route)
     try:
-        outcome = (read_openai if route else convert_native)(job, Settings(), FACTS).route
+        request = (read_openai if route else convert_native)(job, Settings(), FACTS)
+        check_request(request, Settings(), FACTS)
+        outcome = request.route
     except InvalidRequest as error:
         outcome = error.param
     assert outcome

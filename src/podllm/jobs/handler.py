@@ -9,14 +9,14 @@ from podllm.errors import PodllmError, ServerError
 from podllm.jobs import sse
 from podllm.jobs.caller import Caller
 from podllm.jobs.engine_protocol import Engine, current_trace
-from podllm.jobs.formats.native.answer import NativeAnswer
-from podllm.jobs.formats.native.input import NativeRequest, read_batching
-from podllm.jobs.formats.openai.answer import OpenAIAnswer
+from podllm.jobs.formats.native.generation import NativeGeneration
+from podllm.jobs.formats.native.request import NativeRequest
+from podllm.jobs.formats.openai.generation import RouteGeneration
 from podllm.jobs.formats.openai.stream import JoinedEvents
 from podllm.jobs.reading import parse_job, read_request
 from podllm.jobs.service import Handler, Job, Reply, encode_chunk
 from podllm.jobs.shape import JobShape
-from podllm.jobs.stream import pace
+from podllm.jobs.stream import Batching, pace
 from podllm.jobs.wrap import Chunks, Wrap, wrapped
 from podllm.jobs.wrap.view import running_view
 from podllm.system import strict_json
@@ -25,7 +25,7 @@ from podllm.system.memory import release_memory_soon
 
 logger = logging.getLogger(__name__)
 
-Answer = NativeAnswer | OpenAIAnswer
+Generation = NativeGeneration | RouteGeneration
 
 
 class JobService:
@@ -56,16 +56,16 @@ class JobService:
         self._running.add(token := object())
         current_request_id.set(caller.request_id)
         current_trace.set(caller.trace)
-        answers: list[Answer] = []  # A wrap may ask for several.
+        made: list[Generation] = []  # A wrap may ask for several.
         try:
             job = await parse_job(job, self._settings)
             if self._wrap is None:
-                chunks = self._answer(job, answers)
+                chunks = self._answer(job, made)
             else:
-                view = running_view(job, self._settings, lambda: _total_usage(answers))
-                chunks = wrapped(self._wrap, view, shape, lambda job: self._answer(job, answers))
+                view = running_view(job, self._settings, lambda: _total_usage(made))
+                chunks = wrapped(self._wrap, view, shape, lambda job: self._answer(job, made))
                 if shape.sse:
-                    chunks = self._pace(JoinedEvents(chunks), read_batching(job["input"]))
+                    chunks = self._pace(JoinedEvents(chunks), Batching.read(job["input"]))
             async with aclosing(chunks):
                 async for chunk in chunks:
                     if shape.raw or not shape.sse:
@@ -80,42 +80,43 @@ class JobService:
                 f"The worker hit an unexpected {type(error).__name__}. Its log has the details."
             ) from error
         finally:
-            usage.update(_total_usage(answers))
+            usage.update(_total_usage(made))
             self._running.remove(token)
             release_memory_soon()
 
-    async def _answer(self, job: Job, answers: list[Answer]) -> Chunks:
+    async def _answer(self, job: Job, generations: list[Generation]) -> Chunks:
+        """Read a job, generate its answer, and pace it into chunks."""
         engine, settings = self._engine, self._settings
         shape = JobShape.of(job.get("input"), settings)
         request = await read_request(job.get("input"), shape, settings, engine.model)
-        answer = (
-            NativeAnswer(request, engine, settings, self._running)
+        generation = (
+            NativeGeneration(request, engine, settings, self._running)
             if isinstance(request, NativeRequest)
-            else OpenAIAnswer(request, engine, settings)
+            else RouteGeneration(request, engine, settings)
         )
-        answers.append(answer)
+        generations.append(generation)
         if not shape.stream:
-            yield await answer.whole()
+            yield await generation.whole()
             return
-        batching = read_batching(job["input"])
-        if isinstance(answer, NativeAnswer):
-            chunks = self._pace(answer, batching)
+        batching = Batching.read(job["input"])
+        if isinstance(generation, NativeGeneration):
+            chunks = self._pace(generation, batching)
         elif self._wrap is None:
-            chunks = self._pace(answer.stream(batching), batching)
+            chunks = self._pace(generation.stream(batching), batching)
         else:  # A wrap sees each event, parsed. What it yields is paced afterwards.
-            chunks = sse.parsed(answer.events())
+            chunks = sse.parsed(generation.events())
         async with aclosing(chunks):
             async for chunk in chunks:
                 yield chunk
 
 
-def _total_usage(answers: list[Answer]) -> dict[str, int]:
-    each = [answer.usage() for answer in answers]
+def _total_usage(generations: list[Generation]) -> dict[str, int]:
+    each = [generation.usage() for generation in generations]
     return {side: sum(usage[side] for usage in each) for side in ("input", "output")}
 
 
 def failing_handler(error: PodllmError, settings: Settings) -> Handler:
-    """Answers every job with `error`, in the form that its caller reads."""
+    """Return a handler that answers every job with `error`, in its caller's format."""
 
     async def fail() -> Chunks:
         raise error.with_traceback(None)

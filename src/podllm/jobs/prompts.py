@@ -30,81 +30,60 @@ _DEEPEST = 8
 class PromptView:
     """One conversation, plain text or list of token ids."""
 
-    def __init__(self, holder: Any, key: str | int, index: int) -> None:
+    def __init__(
+        self, holder: Any, key: str | int, index: int, chat: bool = False, system: str | None = None
+    ) -> None:
+        """`system` is the holder's key for a system prompt, if that stands beside the turns."""
         self._holder, self._key, self._index = holder, key, index
+        self._is_chat, self._system_key = chat, system
 
     @property
     def kind(self) -> Literal["chat", "text", "tokens"]:
         """A `chat` goes through the chat template, and `tokens` have no text to read."""
+        if self._is_chat:
+            return "chat"
         return "text" if isinstance(self._holder[self._key], str) else "tokens"
 
     @property
     def texts(self) -> list[TextView]:
         """In order, the system prompt and every part of every turn. A plain text is a `user`'s."""
-        is_text = self.kind == "text"
-        return [TextView(self._holder, self._key, "user", self._index)] if is_text else []
+        if self.kind == "tokens":
+            return []
+        return [*self._system_beside_turns(), *_texts(self._holder, self._key, "user", self._index)]
 
     @property
     def messages(self) -> list[Message] | None:
         """A chat's own list of turns, to which `{"role": ..., "content": TEXT}` can be added."""
-        return None
+        if self._is_chat and isinstance(text := self._holder[self._key], str):
+            self._holder[self._key] = [user_turn(text)]
+        return self._holder[self._key] if self._is_chat else None
 
     @property
     def has_system(self) -> bool:
-        return False
+        in_turns = self._is_chat and any(map(_is_system, objects(self._holder[self._key])))
+        return in_turns or any(one.text for one in self._system_beside_turns())
 
     def add_system(self, text: str) -> None:
         """Put `text` before any system prompt that is there, or before a plain text."""
         if self.kind == "tokens":
             message = "prompt must be a text, since this worker adds to it, and not token ids."
             raise InvalidRequest(message, "prompt")
-        if self._holder[self._key]:  # An empty prompt stays what it is, to be refused as such.
-            self._holder[self._key] = f"{text}\n\n{self._holder[self._key]}"
-
-
-class _Chat(PromptView):
-    def __init__(self, holder: Any, key: str | int, index: int, system: str | None = None) -> None:
-        super().__init__(holder, key, index)
-        self._system_field = system
-
-    @property
-    def kind(self) -> Literal["chat"]:
-        return "chat"
-
-    @property
-    def texts(self) -> list[TextView]:
-        turns = _texts(self._holder, self._key, "user", self._index)
-        return [*self._system_beside_turns(), *turns]
-
-    @property
-    def messages(self) -> list[Message]:
-        if isinstance(turns := self._holder[self._key], str):
-            turns = self._holder[self._key] = [user_turn(turns)]
-        return turns  # type: ignore[no-any-return]
-
-    @property
-    def has_system(self) -> bool:
-        in_turns = any(map(_is_system, objects(self._holder[self._key])))
-        return in_turns or any(one.text for one in self._system_beside_turns())
-
-    def add_system(self, text: str) -> None:
-        turns = self._holder[self._key]
-        if not turns:
+        holder, system_key = self._holder, self._system_key
+        if not (prompt := holder[self._key]):  # It stays empty, to be refused as such.
             return
         # Many chat templates take only one system prompt, and only as the first turn.
-        if self._system_field and self._holder.get(self._system_field):
-            _put_first(self._holder, self._system_field, text, "text")
-        elif isinstance(turns, list) and _is_system(turns[0]):
-            part = "input_text" if self._key == "input" else "text"
-            _put_first(turns[0], "content", text, part)
-        elif self._system_field:
-            self._holder[self._system_field] = text
+        if _is_system(prompt[0]) and not (system_key and holder.get(system_key)):
+            _put_first(prompt[0], "content", text, "input_text" if self._key == "input" else "text")
+        elif system_key:
+            _put_first(holder, system_key, text, "text")
+        elif self._is_chat:
+            prompt.insert(0, {"role": "system", "content": text})
         else:
-            self.messages.insert(0, {"role": "system", "content": text})
+            holder[self._key] = f"{text}\n\n{prompt}"
 
     def _system_beside_turns(self) -> Iterator[TextView]:
-        if self._system_field and self._system_field in self._holder:
-            yield from _texts(self._holder, self._system_field, "system", self._index)
+        if self._system_key and self._system_key in self._holder:
+            yield from _texts(self._holder, self._system_key, "system", self._index)
 
 
 def with_system(prompt: Any, text: str, *, default: bool) -> list[Message]:
@@ -116,7 +95,7 @@ def with_system(prompt: Any, text: str, *, default: bool) -> list[Message]:
         message = "A system prompt needs a text or a conversation to go with, not token ids."
         raise InvalidRequest(message, "system")
     turns = [user_turn(prompt)] if isinstance(prompt, str) else [dict(prompt[0]), *prompt[1:]]
-    chat = _Chat([turns], 0, 0)
+    chat = PromptView([turns], 0, 0, chat=True)
     if not (default and chat.has_system):
         chat.add_system(text)
     return turns
@@ -157,23 +136,28 @@ def _texts(holder: Any, key: Any, role: str, index: int, depth: int = 0) -> Iter
                 yield from _texts(value, name, _ROLES.get(name, role), index, depth + 1)
 
 
-def route_prompts(route: object, body: dict[str, Any]) -> list[PromptView]:
+def find_prompts(route: str | None, body: dict[str, Any]) -> list[PromptView]:
+    """Return the prompts in a route's body or, with no route, in a native job's input."""
+    if route is None:
+        return _native_prompts(body)
     if route == routes.COMPLETIONS:
         embedded = [PromptView({"embeds": None}, "embeds", 0)] if body.get("prompt_embeds") else []
         return [*_plain_prompts(body), *embedded]
-    field, system = _CONVERSATION_FIELDS.get(str(route), ("", None))
+    field, system = _CONVERSATION_FIELDS.get(route, ("", None))
     is_chat = isinstance(body.get(field), list | str if route == routes.RESPONSES else list)
-    return [_Chat(body, field, 0, system)] if field and is_chat else []
+    return [PromptView(body, field, 0, chat=True, system=system)] if field and is_chat else []
 
 
-def native_prompts(job_input: dict[str, Any]) -> list[PromptView]:
+def _native_prompts(job_input: dict[str, Any]) -> list[PromptView]:
     _spell_as_messages(job_input)
     chats = job_input.get("messages")
     if not isinstance(chats, list) or not chats:
         return _plain_prompts(job_input)
     if not isinstance(chats[0], list):
-        return [_Chat(job_input, "messages", 0)]
-    return [_Chat(chats, at, at) for at, turns in enumerate(chats) if isinstance(turns, list)]
+        return [PromptView(job_input, "messages", 0, chat=True)]
+    return [
+        PromptView(chats, at, at, chat=True) for at, one in enumerate(chats) if type(one) is list
+    ]
 
 
 def _plain_prompts(holder: dict[str, Any]) -> list[PromptView]:
@@ -184,7 +168,7 @@ def _plain_prompts(holder: dict[str, Any]) -> list[PromptView]:
 
 
 def _spell_as_messages(job_input: dict[str, Any]) -> None:
-    """With `apply_chat_template`, each text is a conversation of one turn."""
+    """Rewrite each text as a conversation of one turn, if the job has `apply_chat_template`."""
     given = job_input.get("prompt")
     texts = given if isinstance(given, list) else [given]
     with suppress(ValueError):

@@ -17,6 +17,10 @@ MODELS = "/v1/models"
 TOKENIZER_INFO = "/tokenizer_info"
 GENERATING = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 AUDIO = ("/v1/audio/transcriptions", "/v1/audio/translations")
+PROMPT_FIELDS = dict.fromkeys((CHAT, MESSAGES, COUNT_TOKENS), "messages")
+PROMPT_FIELDS |= {COMPLETIONS: "prompt", RESPONSES: "input"}
+LIST_FIELDS = ("prompt", "input", "documents", "queries", "items", "text_1", "text_2", "data_2")
+"""The fields that may hold many texts, each of them a sequence in the engine."""
 
 OFFERED = {
     **dict.fromkeys((MODELS, "/health", "/version", "/metrics", TOKENIZER_INFO), "GET"),
@@ -56,12 +60,12 @@ def why_closed(route: str) -> str | None:
 
 
 def tidy(path: str) -> str:
-    """Without doubled or trailing slashes, which come of joining a base URL to a route."""
+    """Remove doubled or trailing slashes, which come of joining a base URL to a route."""
     return path if len(path) > _LONGEST_PATH else "/" + "/".join(filter(None, path.split("/")))
 
 
 def split(route: object) -> tuple[object, str | None]:
-    """The route as `OFFERED` spells it, and the id in `/v1/models/{id}`."""
+    """Return the route as `OFFERED` spells it, and the id in `/v1/models/{id}`."""
     if not isinstance(route, str):
         return route, None
     path = tidy(route)

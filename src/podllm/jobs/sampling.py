@@ -12,7 +12,6 @@ from podllm.fields.names import Fields, unknown_name
 from podllm.jobs.structured import SPELLINGS, read_constraint
 
 MAX_STOP_STRINGS = 64
-GREEDY_BELOW = 1e-5  # vLLM's own threshold.
 
 _COUNT = whole(1)
 _NATURAL = whole(0)

@@ -69,7 +69,7 @@ class JobShape:
 
 
 def _outline(value: msgspec.Raw, depth: int) -> Any:
-    """The fields that decide a shape, read from JSON without parsing the rest."""
+    """Read the fields that decide a shape from JSON, without parsing the rest."""
     with suppress(msgspec.MsgspecError, RecursionError):
         if len(value) < 100:
             return msgspec.json.decode(value)

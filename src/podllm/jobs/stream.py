@@ -3,16 +3,48 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Sized
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Annotated, Any, Generic, Protocol, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict
 
 from podllm.config import Settings
-from podllm.errors import ServerError
-from podllm.jobs.formats.native.input import Batching
+from podllm.errors import InvalidRequest, ServerError
+from podllm.fields.casts import number, read_model, whole
+from podllm.fields.names import Fields
 
 Item = TypeVar("Item")
 
 # An upload costs as much as several tokens, so in a large batch each stream makes fewer.
 _FLUSH_MS_PER_JOB, _LONGEST_FLUSH_MS = 1, 250
+
+
+class Batching(BaseModel):
+    """A streamed job's own chunking."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    min_batch_size: Annotated[int | None, whole(1)] = None
+    """Tokens in the first chunk, and the fewest in any but the last."""
+    max_batch_size: Annotated[int | None, whole(1)] = None
+    """The most tokens in a chunk. Also `batch_size`."""
+    batch_size_growth_factor: Annotated[float | None, number(1, 1000000)] = None
+    """How fast chunks grow from the minimum to the maximum."""
+
+    @classmethod
+    def read(cls, job_input: dict[str, Any]) -> Self:
+        """Read this class's fields from a job's input."""
+        given = Fields()
+        for typed in (*cls.model_fields, "batch_size"):
+            name = "max_batch_size" if typed == "batch_size" else typed
+            if (value := job_input.get(typed)) is not None:
+                is_size = name == "max_batch_size"  # Two names, so "5" and 5 must compare equal.
+                given.add(name, whole(1).read(typed, value) if is_size else value, typed)
+        own = read_model(cls, given.values, given.typed)
+        least, most = own.min_batch_size, own.max_batch_size
+        if least and most and least > most:
+            wanted = f"min_batch_size must be at most max_batch_size ({most})"
+            raise InvalidRequest(f"{wanted}, got {least}", "min_batch_size")
+        return own
 
 
 def flush_ms(settings: Settings, running_jobs: int) -> float:
@@ -64,7 +96,7 @@ class Backlog(Generic[Item]):
             )
 
     async def wait_due(self, producer: asyncio.Task[None]) -> bool:
-        """False at the end. A producer's failure is raised once what came before it is taken."""
+        """Wait for a chunk. At the end, return False or raise the producer's failure."""
         while not (producer.done() or self._hurry or self._tokens >= self._batch_size):
             timer = None
             flush_seconds = flush_ms(self._settings, len(self._running_jobs)) / 1000
@@ -82,7 +114,7 @@ class Backlog(Generic[Item]):
         return bool(self._entries)
 
     def take(self, max_bytes: int) -> list[Item]:
-        """All that is waiting, as far as `max_bytes` and the job's own maximum allow."""
+        """Remove all that is waiting, as far as `max_bytes` and the job's own maximum allow."""
         items: list[Item] = []
         tokens = size = 0
         while self._entries:

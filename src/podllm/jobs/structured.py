@@ -31,7 +31,7 @@ _ENGINE_WIDE = ("disable_any_whitespace", "disable_additional_properties", "whit
 
 
 def dead_end() -> InvalidRequest:
-    """For a constrained sample that ends in an error after a token; other failures have none."""
+    """Return the error of a constrained sample that has no token to go on with."""
     return InvalidRequest(
         "structured_outputs left no token to go on with. Either no text can meet it, or "
         "allowed_token_ids, bad_words or min_tokens rules out what it needs.",
@@ -40,7 +40,7 @@ def dead_end() -> InvalidRequest:
 
 
 def read_constraint(spelling: str, value: Any) -> dict[str, Any] | None:
-    """One constraint such as `{"regex": ...}`, or None where the value asks for plain text."""
+    """Return one constraint such as `{"regex": ...}`, or None where the value asks for plain text."""
     if spelling in GUIDED:
         return {GUIDED[spelling]: _KINDS[GUIDED[spelling]].read(spelling, value)}
     fields = OBJECT.read(spelling, value)

@@ -1,4 +1,4 @@
-"""Where each shape of chunk keeps its texts, and the copies of them."""
+"""Finds the texts in each shape of chunk, and keeps their copies in line."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _REPEATS = {"response.output_text.done": "assistant", "response.reasoning_text.d
 
 
 def answer_texts(chunk: object) -> Iterator[TextView]:
-    """Found by the chunk's own form, since a wrap may ask for an answer in another shape."""
+    """Find a chunk's texts by its own form, since a wrap may ask for another shape of answer."""
     if not isinstance(chunk, dict):
         return
     for choice in objects(chunk.get("choices")):
@@ -71,7 +71,7 @@ def _copy_text(choice: Chunk) -> None:
 
 
 class SentTexts:
-    """A `/v1/responses` stream repeats its text in closing events. They get what was sent."""
+    """Rewrites the closing events of a `/v1/responses` stream to repeat what was sent."""
 
     def __init__(self) -> None:
         self._sent: dict[str, dict[object, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -93,7 +93,7 @@ class SentTexts:
             self._rewrite_whole(list(_item_texts(response.get("output"))))
 
     def _rewrite_whole(self, repeats: list[TextView]) -> None:
-        """vLLM parses the whole answer again, and may divide it into fewer items."""
+        """Fill in the whole response, which vLLM parses again and may divide into fewer items."""
         for role in {repeat.role for repeat in repeats}:
             sent = ["".join(pieces) for pieces in self._sent[role].values()]
             *others, last = [repeat for repeat in repeats if repeat.role == role]

@@ -36,7 +36,7 @@ class WrapFile:
 
     @classmethod
     def find(cls, name: str) -> Self:
-        """Runs none of it. The working folder is searched before the installed packages."""
+        """Find a wrap's file without running it, in the working folder before the packages."""
         module, _, function = name.rpartition(":")
         if not (module and all(map(str.isidentifier, function.split(".")))):
             raise StartupError(f"{_FORMS}, got {name!r}.", "wrap")
@@ -72,7 +72,7 @@ class WrapFile:
 
 
 def _find_module(name: str) -> ModuleSpec | None:
-    """Part by part, since importlib would run each package on the way."""
+    """Find a module part by part, since importlib would run each package on the way."""
     if not all(map(str.isidentifier, parts := name.split("."))):
         return None
     spec = PathFinder.find_spec(parts[0], [os.getcwd()])
@@ -96,7 +96,7 @@ def checked(wrap: Any) -> Wrap:
 
 
 def pack(wrap: Wrap | WrapFile | str) -> str:
-    """As text, for a child process."""
+    """Serialize a wrap as text, for a child process."""
     if isinstance(wrap, str):
         wrap = WrapFile.find(wrap)
     if isinstance(wrap, WrapFile):
@@ -107,7 +107,7 @@ def pack(wrap: Wrap | WrapFile | str) -> str:
 
 
 def _pickled(wrap: Wrap) -> bytes:
-    """A module's function goes by name; a script's or a notebook's, with all that it uses."""
+    """Pickle a module's function by name, and a script's or a notebook's with all it uses."""
     try:
         import cloudpickle
 

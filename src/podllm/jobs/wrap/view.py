@@ -6,7 +6,7 @@ from typing import Any
 from podllm.config import Settings
 from podllm.jobs import limits, routes
 from podllm.jobs.caller import HEADERS_FIELD, Caller
-from podllm.jobs.prompts import PromptView, native_prompts, route_prompts
+from podllm.jobs.prompts import PromptView, find_prompts
 from podllm.jobs.shape import BODY_NAMES, ROUTE_NAMES, JobShape, first_of
 from podllm.jobs.texts import TextView
 from podllm.jobs.wrap.chunks import answer_texts
@@ -46,13 +46,10 @@ class JobView(dict[str, Any]):
         if not isinstance(holder, dict):
             return []
         for field in ("prompt", "messages"):
-            if (
-                isinstance(many := holder.get(field), list)
-                and many
-                and type(many[0]) in (str, list)
-            ):
+            many = holder.get(field)
+            if isinstance(many, list) and many and type(many[0]) in (str, list):
                 limits.check_sequences(field, len(many), 1, self._settings)
-        return route_prompts(route, holder) if route else native_prompts(holder)
+        return find_prompts(route, holder)
 
     def texts_in(self, chunk: Any) -> list[TextView]:
         """A chunk's answers and reasoning: in a stream, what is new."""

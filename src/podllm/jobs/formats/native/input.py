@@ -3,16 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
-from podllm.config import Settings
 from podllm.errors import InvalidRequest
-from podllm.fields import casts
-from podllm.fields.casts import FLAG, OBJECT, TEXT, Cast, expect, number, show, whole
-from podllm.fields.names import Fields, one_edit_away
-from podllm.jobs import limits
-from podllm.jobs.engine_protocol import Conversation, ModelInfo, Prompt
-from podllm.jobs.sampling import SAMPLING_NAMES, Sampling, read_sampling
+from podllm.fields.casts import FLAG, OBJECT, TEXT, Cast, expect, show, whole
+from podllm.fields.names import one_edit_away
+from podllm.jobs.prompts import user_turn
+from podllm.jobs.sampling import SAMPLING_NAMES
+from podllm.jobs.stream import Batching
 
 Message = dict[str, Any]
 
@@ -46,19 +44,6 @@ _CONVERSATIONS = Cast(
 )
 
 
-class Batching(BaseModel):
-    """A streamed job's own chunking."""
-
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
-    min_batch_size: Annotated[int | None, whole(1)] = None
-    """Tokens in the first chunk, and the fewest in any but the last."""
-    max_batch_size: Annotated[int | None, whole(1)] = None
-    """The most tokens in a chunk. Also `batch_size`."""
-    batch_size_growth_factor: Annotated[float | None, number(1, 1000000)] = None
-    """How fast chunks grow from the minimum to the maximum."""
-
-
 class NativeInput(Batching):
     """A native job. The fields of `sampling_params` may also stand directly in it."""
 
@@ -66,7 +51,7 @@ class NativeInput(Batching):
     """What to continue."""
     messages: Annotated[list[list[Message]] | None, _CONVERSATIONS] = None
     """A conversation in OpenAI's form, images and audio included."""
-    sampling_params: Annotated[dict[str, Any], OBJECT] = {}
+    sampling_params: Annotated[dict[str, Any], OBJECT] = Field(default={})
     """How to generate. It may be JSON text."""
     apply_chat_template: Annotated[bool, FLAG] = False
     """Treat each text prompt as one user turn."""
@@ -85,11 +70,27 @@ class NativeInput(Batching):
     def prompt_field(self) -> str:
         return "prompt" if self.messages is None else "messages"
 
+    @property
+    def is_chat(self) -> bool:
+        return self.messages is not None or self.apply_chat_template
 
-_OWN_NAMES = {name: name for name in NativeInput.model_fields} | {"batch_size": "max_batch_size"}
+    def list_prompts(self) -> list[Any]:
+        """Return each text, list of token ids or, where `is_chat`, list of messages."""
+        if self.chat_template_kwargs and not self.is_chat:
+            name = "chat_template_kwargs"
+            raise InvalidRequest(f"{name} needs messages or apply_chat_template", name)
+        if self.prompt is None or not self.apply_chat_template:
+            return self.prompt or self.messages or []
+        if not all(isinstance(prompt, str) for prompt in self.prompt):
+            name = "apply_chat_template"
+            raise InvalidRequest(f"{name} needs a text prompt, got token ids", name)
+        # An empty prompt stays what it is, to be refused as such.
+        return [text and [user_turn(str(text))] for text in self.prompt]
+
+
+_OWN_NAMES = {*NativeInput.model_fields, "batch_size"}
 _GUESSABLE = sorted(name for name in {*_OWN_NAMES, *SAMPLING_NAMES} if len(name) >= 6)
 _PROMPT_LIKE = ("text", "input_ids", "inputs", "prompts", "prompt_token_ids")
-_TOOL_NAMES = ("tools", "tool_choice")
 
 
 @dataclass(frozen=True)
@@ -100,21 +101,6 @@ class SortedInput:
     parameters: dict[str, Any]
     """Sampling parameters that stood directly in `input`."""
     others: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class NativeRequest:
-    """A native job, read and checked."""
-
-    own: NativeInput
-    prompts: list[Prompt]
-    sampling: Sampling
-    adapter: str | None
-    warnings: list[str]
-
-
-def read_batching(job_input: dict[str, Any]) -> Batching:
-    return _read_own(Batching, job_input)
 
 
 def sort_input(job_input: dict[str, Any]) -> SortedInput:
@@ -128,7 +114,7 @@ def sort_input(job_input: dict[str, Any]) -> SortedInput:
     for name, other in (("prompt", "messages"), ("messages", "prompt")):
         if given.get(name) in ("", []) and given.get(other):  # A form sends every field.
             del given[name]
-    own = _read_own(NativeInput, given)
+    own = NativeInput.read(given)
     if (own.prompt is None) == (own.messages is None):
         problem = "neither" if own.prompt is None else "both"
         if own.prompt is None and (meant := next((n for n in _PROMPT_LIKE if n in others), None)):
@@ -137,107 +123,3 @@ def sort_input(job_input: dict[str, Any]) -> SortedInput:
             f"input must have either prompt or messages, and has {problem}", own.prompt_field
         )
     return SortedInput(own, {k: v for k, v in given.items() if k in SAMPLING_NAMES}, others)
-
-
-def read_native(job_input: dict[str, Any], settings: Settings, model: ModelInfo) -> NativeRequest:
-    if "/v1/completions" not in model.routes:
-        raise InvalidRequest(
-            f"The model {model.names[0]} does not answer a prompt or messages. "
-            f"Send an OpenAI job to one of its routes: {', '.join(model.routes)}",
-            "prompt",
-        )
-    fields = sort_input(job_input)
-    own = fields.own
-    parameters = {k: v for k, v in own.sampling_params.items() if k not in _TOOL_NAMES}
-    for name in _TOOL_NAMES:
-        if (fields.others.get(name) or own.sampling_params.get(name) or "none") != "none":
-            raise InvalidRequest(
-                f"{name} is not for native jobs, whose text is raw. Send an OpenAI job "
-                '("openai_route": "/v1/chat/completions"), or set use_openai_format.',
-                name,
-            )
-    sampling = read_sampling(parameters, fields.parameters)
-    prompts = list_prompts(own)
-    limits.check_sequences(own.prompt_field, len(prompts), sampling.width, settings)
-    limits.check_schema_size("structured_outputs", sampling.structured_outputs, settings)
-    for name in ("prompt", "messages", "chat_template_kwargs"):
-        limits.check_values(name, getattr(own, name))
-    for name, value in sampling.asked().items():
-        limits.check_values(name, value)
-        if name != "structured_outputs":
-            limits.check_parameter_size(name, value)
-    for messages in own.messages or ():
-        limits.check_objects("messages", messages)
-    limits.check_text_size("chat_template_kwargs", own.chat_template_kwargs, model)
-    _check_against_model(sampling, model)
-    served = [*model.names, *model.adapters]
-    if own.model not in (None, *served) and not model.loads_adapters:
-        wanted = f"model must be one of {', '.join(served)}"
-        raise InvalidRequest(f"{wanted}, got {show(own.model)}", "model", 404)
-    adapter = None if own.model in model.names else own.model
-    names = [name[:60] for name in fields.others]
-    unread = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
-    warnings = [f"Not fields of input, and so not read: {unread}"] if names else []
-    return NativeRequest(own, prompts, sampling, adapter, warnings)
-
-
-def list_prompts(own: NativeInput) -> list[Prompt]:
-    values = own.chat_template_kwargs
-    if own.messages is not None:
-        return [Conversation(messages, values) for messages in own.messages]
-    prompts = own.prompt or []
-    if not own.apply_chat_template:
-        if values:
-            raise InvalidRequest(
-                "chat_template_kwargs needs messages or apply_chat_template", "chat_template_kwargs"
-            )
-        return list(prompts)
-    if not all(isinstance(prompt, str) for prompt in prompts):
-        raise InvalidRequest(
-            "apply_chat_template needs a text prompt, got token ids", "apply_chat_template"
-        )
-    # An empty prompt stays what it is, to be refused as such.
-    return [text and Conversation([{"role": "user", "content": text}], values) for text in prompts]
-
-
-def _read_own(model: type[casts.Model], job_input: dict[str, Any]) -> casts.Model:
-    fields = Fields()
-    for typed, name in _OWN_NAMES.items():
-        value = job_input.get(typed)
-        if name in model.model_fields and value is not None:
-            is_size = name == "max_batch_size"  # Two names, so "5" and 5 must compare equal.
-            fields.add(name, whole(1).read(typed, value) if is_size else value, typed)
-    least, most = fields.values.get("min_batch_size"), fields.values.get("max_batch_size")
-    own = casts.read_model(model, fields.values, fields.typed)
-    if least is not None and most is not None and whole(1).convert(least) > most:
-        raise InvalidRequest(
-            f"min_batch_size must be at most max_batch_size ({most}), got {least}", "min_batch_size"
-        )
-    return own
-
-
-def _check_against_model(sampling: Sampling, model: ModelInfo) -> None:
-    for name in ("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "logit_bias"):
-        check_vocabulary(name, list(getattr(sampling, name)), model)
-    for name in ("logprobs", "prompt_logprobs"):
-        if (count := getattr(sampling, name) or 0) > model.max_logprobs:
-            raise InvalidRequest(
-                f"{name} must be at most MAX_LOGPROBS ({model.max_logprobs}), got {count}", name
-            )
-    if sampling.use_beam_search and 2 * sampling.width > model.max_logprobs:
-        name = "best_of" if sampling.best_of else "n"
-        raise InvalidRequest(
-            f"In a beam search {name} must be at most half of MAX_LOGPROBS "
-            f"({model.max_logprobs}), got {sampling.width}",
-            name,
-        )
-
-
-def check_vocabulary(name: str, token_ids: list[int], model: ModelInfo) -> None:
-    for token_id in (min(token_ids), max(token_ids)) if token_ids else ():
-        if not 0 <= token_id < model.vocabulary:
-            raise InvalidRequest(
-                f"{name} holds the token id {token_id}, and the model's are 0 to "
-                f"{model.vocabulary - 1}",
-                name,
-            )

@@ -1,4 +1,4 @@
-"""A body's sampling parameters, put as vLLM's route takes them. It would ignore any others."""
+"""Translates sampling parameters to what a route takes, since it would ignore any others."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,30 +26,29 @@ _CASTS = {
     **dict.fromkeys(("stream", "use_beam_search"), FLAG),
 }
 _ROUTES_OWN_NAMES = {
-    "max_tokens": "max_output_tokens",
-    "stop": "stop_sequences",
-    "extra_args": "vllm_xargs",
+    routes.CHAT: {"extra_args": "vllm_xargs"},
+    routes.COMPLETIONS: {"extra_args": "vllm_xargs"},
+    routes.RESPONSES: {"extra_args": "vllm_xargs", "max_tokens": "max_output_tokens"},
+    routes.MESSAGES: {"extra_args": "vllm_xargs", "stop": "stop_sequences"},
 }
-_RENAMED = {
-    routes.RESPONSES: {"max_tokens": "max_output_tokens", "logprobs": "top_logprobs"},
-    routes.MESSAGES: {"stop": "stop_sequences"},
-}
-NATIVE_NAMES = {
-    name: native for renamed in _RENAMED.values() for native, name in renamed.items()
-} | {"vllm_xargs": "extra_args"}
+NATIVE_NAMES = {own: name for names in _ROUTES_OWN_NAMES.values() for name, own in names.items()}
 """The native name of each field that some route calls otherwise."""
+NATIVE_NAMES["top_logprobs"] = "logprobs"
 
 
 def to_route_fields(parameters: Mapping[str, Any], route: str) -> dict[str, Any]:
     """Translate native sampling parameters to the fields of `route`. Other keys pass unchanged."""
-    names = _RENAMED.get(route, {}) | {"extra_args": "vllm_xargs"}
+    names = _ROUTES_OWN_NAMES.get(route, {})
     fields = {names.get(name, name): value for name, value in parameters.items()}
-    if route == routes.CHAT and type(count := fields.get("logprobs")) is int:
+    if route == routes.RESPONSES and "logprobs" in fields:
+        fields["top_logprobs"] = fields.pop("logprobs")
+    elif route == routes.CHAT and type(count := fields.get("logprobs")) is int:
         fields |= {"logprobs": True, "top_logprobs": count}
     return fields
 
 
 def settle_parameters(body: dict[str, Any], route: str, model: ModelInfo) -> None:
+    """Rename, cast and bound the sampling parameters in a body."""
     accepted = model.routes[route]
     _settle_constraint(body, route, accepted)
     if route in routes.GENERATING:
@@ -82,13 +81,13 @@ def _settle_constraint(body: dict[str, Any], route: str, accepted: frozenset[str
 
 
 def _rename(body: dict[str, Any], route: str, accepted: frozenset[str]) -> None:
-    """A native job's parameter gets the route's name for it, or is refused unless it is neutral."""
+    """Give each native parameter the route's name for it, or refuse it unless it is neutral."""
     strangers = body.keys() & SAMPLING_NAMES - accepted
     if route in (routes.CHAT, routes.COMPLETIONS):
-        strangers.discard("best_of")  # samples.py applies it.
+        strangers.discard("best_of")  # The sample plan applies it.
     for typed in sorted(strangers):
         value, usual = body.pop(typed), OTHER_NAMES.get(typed, typed)
-        name = usual if usual in accepted else _ROUTES_OWN_NAMES.get(usual)
+        name = usual if usual in accepted else _ROUTES_OWN_NAMES[route].get(usual)
         if typed == "do_sample":
             body |= {} if FLAG.read(typed, value) else {"temperature": 0}
         elif name in accepted:
@@ -100,7 +99,7 @@ def _rename(body: dict[str, Any], route: str, accepted: frozenset[str]) -> None:
 
 
 def _lower_length(body: dict[str, Any], name: str, context: int) -> None:
-    """The route lowers a length to the room that is left, but refuses one past the context."""
+    """Lower a length to the context. The route would refuse more, and lowers the rest itself."""
     thinking = body.get("thinking")
     budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
     if isinstance(budget, int) and context <= budget < body[name]:

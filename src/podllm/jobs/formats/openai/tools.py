@@ -1,36 +1,93 @@
-"""Refuses `tools` that vLLM would lose without a word."""
+"""Makes a request's `tools` and older `functions` reach the model, or refuses them."""
 
 from typing import Any
 
 from podllm.errors import InvalidRequest
+from podllm.fields.casts import show
 from podllm.jobs.engine_protocol import ModelInfo
 from podllm.jobs.routes import CHAT, MESSAGES, RESPONSES
+
+Body = dict[str, Any]
 
 _FORCING = ("required", "any", "function", "tool", "custom")
 """The kinds of `tool_choice` that force a call, in OpenAI's and Anthropic's words."""
 
 
-def check_tools(route: str, body: dict[str, Any], model: ModelInfo) -> None:
+def settle_tools(body: Body, route: str, model: ModelInfo) -> bool:
+    """Refuse tools that vLLM would lose. Return whether the caller reads `function_call`."""
+    calls_function = route == CHAT and _functions_to_tools(body)
+    if not (problem := _why_unusable(body, route, model)):
+        return calls_function
+    if calls_function:
+        raise InvalidRequest(f"functions are sent on as tools, and {problem}", "functions")
+    raise InvalidRequest(problem, "tools")
+
+
+def _why_unusable(body: Body, route: str, model: ModelInfo) -> str | None:
     accepted = model.routes[route]
     choice = body.get("tool_choice") if "tool_choice" in accepted else None
     kind = choice.get("type", "function") if isinstance(choice, dict) else choice
     if not body.get("tools") or "tools" not in accepted or kind == "none":
-        return
+        return None
     # A forced call is a constraint, which holds the model to the tools that it was not shown.
     constrained = kind in _FORCING and model.parses_tools
-    if not (model.shows_tools or constrained or _brings_template(body, accepted)):
-        raise InvalidRequest(
+    brings_template = "chat_template" in accepted and body.get("chat_template")
+    if not (model.shows_tools or constrained or brings_template):
+        return (
             f"tools cannot be used with {model.names[0]}: its chat template does not show tools "
-            "to the model. Leave them out, or start the worker with a CHAT_TEMPLATE that does.",
-            "tools",
+            "to the model. Leave them out, or start the worker with a CHAT_TEMPLATE that does."
         )
     if route in (CHAT, MESSAGES, RESPONSES) and not model.parses_tools:
-        raise InvalidRequest(
+        return (
             f"tools cannot be called on this worker: it has no tool parser for {model.names[0]}. "
-            "Set TOOL_CALL_PARSER there, and leave ENABLE_AUTO_TOOL_CHOICE unset.",
-            "tools",
+            "Set TOOL_CALL_PARSER there, and leave ENABLE_AUTO_TOOL_CHOICE unset."
         )
+    return None
 
 
-def _brings_template(body: dict[str, Any], accepted: frozenset[str]) -> bool:
-    return "chat_template" in accepted and bool(body.get("chat_template"))
+def _functions_to_tools(body: Body) -> bool:
+    """Rewrite `functions`, which vLLM does not read, as `tools`. Return whether there were any."""
+    if isinstance(messages := body.get("messages"), list):
+        body["messages"] = _with_tool_calls(messages)
+    functions, choice = body.pop("functions", []), body.pop("function_call", "auto")
+    if functions == [] and choice in ("auto", "none"):
+        return False
+    if body.get("tools") or "tool_choice" in body:
+        raise InvalidRequest(
+            "functions and function_call are the older form of tools and tool_choice. "
+            "Give only one form.",
+            "functions",
+        )
+    if not (functions and isinstance(functions, list) and all(map(_is_named, functions))):
+        wanted = "functions must be a list of objects with a name"
+        raise InvalidRequest(f"{wanted}, got {show(functions)}", "functions")
+    if choice not in ("auto", "none") and not _is_named(choice):
+        wanted = "function_call must be auto, none or an object with a name"
+        raise InvalidRequest(f"{wanted}, got {show(choice)}", "function_call")
+    body["tools"] = list(map(_as_tool, functions))
+    body["tool_choice"] = _as_tool(choice) if _is_named(choice) else choice
+    body["parallel_tool_calls"] = False  # An answer has room for one call.
+    return True
+
+
+def _is_named(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("name"), str)
+
+
+def _as_tool(function: Body) -> Body:
+    return {"type": "function", "function": function}
+
+
+def _with_tool_calls(messages: list[Any]) -> list[Any]:
+    """Rewrite earlier calls and their results, which the old form pairs by their order."""
+    converted, call_id = [], None
+    for position, message in enumerate(messages):
+        fields = message if isinstance(message, dict) else {}
+        if fields.get("function_call") and not fields.get("tool_calls"):
+            call_id = f"call{position:05}"  # Mistral's templates want nine letters and digits.
+            message = dict(fields)
+            message["tool_calls"] = [{"id": call_id, **_as_tool(message.pop("function_call"))}]
+        elif call_id and fields.get("role") == "function":
+            message = fields | {"role": "tool", "tool_call_id": call_id}
+        converted.append(message)
+    return converted

@@ -1,4 +1,4 @@
-"""A native job's chunks."""
+"""Writes a native job's chunks."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ from typing import Any
 
 from podllm.config import Settings
 from podllm.jobs.engine_protocol import Delta, Engine
-from podllm.jobs.formats.native.input import NativeRequest
+from podllm.jobs.formats.native.request import NativeRequest
 from podllm.jobs.formats.native.sequences import Sequences
 from podllm.jobs.service import MAX_CHUNK_BYTES, check_result_size
 from podllm.jobs.stream import Backlog
@@ -19,22 +19,16 @@ _CHOICE_BYTES = 160  # A choice's keys, with nothing in them.
 _ENVELOPE_BYTES = 20_000  # Usage, metrics and warnings.
 
 
-class NativeAnswer:
+class NativeGeneration:
     """Generates a native job's samples, and writes them as one chunk or as a `Stream`."""
 
     def __init__(
-        self,
-        request: NativeRequest,
-        engine: Engine,
-        settings: Settings,
-        running_jobs: Sized,
+        self, request: NativeRequest, engine: Engine, settings: Settings, running_jobs: Sized
     ) -> None:
-        self._request = request
-        self._settings = settings
+        self._request, self._settings, self._running_jobs = request, settings, running_jobs
         self._usage = {"input": 0, "output": 0}
-        self._running_jobs = running_jobs
         self._sequences = Sequences(request, engine, settings)
-        self._streams = request.own.stream and not self._sequences.whole
+        self._streams = self._sequences.streams
         self._reasons: dict[int, str] = {}
         self._seq = 0
         self._cached_tokens = 0
@@ -79,7 +73,7 @@ class NativeAnswer:
         return self._chunk(backlog.take(self._room))
 
     def usage(self) -> dict[str, int]:
-        """What the last chunk says or, short of that, what has been generated."""
+        """Return what the last chunk says or, short of that, what has been generated."""
         if self._is_complete():
             return dict(self._usage)
         output = max(self._usage["output"], self._sequences.scope.usage_so_far()["output"])
@@ -125,8 +119,9 @@ class NativeAnswer:
         if self._request.own.return_token_ids and not self._request.own.stream:
             self._add_usage_per_prompt(chunk["choices"])
         if self._is_complete():
-            if self._sequences.warnings:
-                chunk["warnings"] = self._sequences.warnings
+            warnings = filter(None, [*self._request.warnings, self._sequences.length_warning])
+            if texts := list(warnings):
+                chunk["warnings"] = texts
             if self._settings.use_full_metrics:
                 chunk["metrics"] = self._metrics()
         return chunk
