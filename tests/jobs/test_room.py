@@ -9,11 +9,11 @@ from podllm.jobs.room import MAX_WIDE_JOBS, MIN_RAMP_STEP, Room, StepStats, curr
 
 
 @pytest.fixture
-async def seat():
+async def hold():
     """Puts jobs of these widths into a room, and returns what ends each."""
     with ExitStack() as everything:
 
-        def seat_jobs(room, *widths):
+        def hold_jobs(room, *widths):
             stays = []
             for width in widths:
                 current_reservation.set(room.reserve())
@@ -21,13 +21,13 @@ async def seat():
                 stays[-1].enter_context(room.holding(width))
             return stays
 
-        yield seat_jobs
+        yield hold_jobs
 
 
-async def test_the_batch_doubles_until_it_is_full(seat):
+async def test_the_batch_doubles_until_it_is_full(hold):
     room, held = Room(200), [0]
     while (free := room.free()) > 0:
-        seat(room, *[1] * free)
+        hold(room, *[1] * free)
         assert room.free() == 0
         held.append(room.jobs)
         room.on_step(StepStats(running=room.jobs))
@@ -58,14 +58,14 @@ async def test_an_idle_engine_expects_long_jobs(cache, context, first):
         (StepStats(running=9, waiting=1, cache_used=0.01), -1),
     ],
 )
-async def test_the_cache_and_the_engines_own_queue_limit_it(seat, step, free):
-    seat(room := Room(256), *[1] * 10)
+async def test_the_cache_and_the_engines_own_queue_limit_it(hold, step, free):
+    hold(room := Room(256), *[1] * 10)
     room.on_step(step)
     assert room.free() == free
 
 
-async def test_after_a_preemption_the_batch_stays_smaller_until_the_engine_is_idle(seat):
-    stays = seat(room := Room(256), *[1] * 10)
+async def test_after_a_preemption_the_batch_stays_smaller_until_the_engine_is_idle(hold):
+    stays = hold(room := Room(256), *[1] * 10)
     room.on_step(StepStats(running=6, waiting=4, preempted=4, cache_used=1))
     for stay in stays[:8]:
         stay.close()
@@ -76,8 +76,8 @@ async def test_after_a_preemption_the_batch_stays_smaller_until_the_engine_is_id
     assert room.free() == round(MIN_RAMP_STEP + room.prefetch_count)
 
 
-async def test_cancelled_jobs_free_their_room_without_another_step(seat):
-    stays = seat(room := Room(2), 1, 1, 1)
+async def test_cancelled_jobs_free_their_room_without_another_step(hold):
+    stays = hold(room := Room(2), 1, 1, 1)
     room.on_step(StepStats(running=2, waiting=1, cache_used=1))
     for stay in stays:
         stay.close()
@@ -85,14 +85,14 @@ async def test_cancelled_jobs_free_their_room_without_another_step(seat):
 
 
 @pytest.mark.parametrize(("stay", "ahead"), [(0.01, 20), (16, 0)])
-async def test_it_stays_ahead_by_the_rate_at_which_jobs_end(seat, stay, ahead):
+async def test_it_stays_ahead_by_the_rate_at_which_jobs_end(hold, stay, ahead):
     room = Room(32)
     room.round_trip = 0.04
     for _ in range(32):
-        (ending,) = seat(room, 1)
+        (ending,) = hold(room, 1)
         current_reservation.get().since -= stay
         ending.close()
-    seat(room, *[1] * 32)
+    hold(room, *[1] * 32)
     room.on_step(StepStats(running=32))
     assert room.free() == ahead
 
@@ -109,9 +109,9 @@ async def test_it_stays_further_ahead_when_jobs_are_slow_to_read(reading, low, h
     assert low < room.prefetch_count / 40 < high  # 64 jobs in four round trips would make it 40.
 
 
-async def test_an_engine_that_has_just_run_dry_is_still_expected_to_be_quick(seat):
+async def test_an_engine_that_has_just_run_dry_is_still_expected_to_be_quick(hold):
     room = Room(32)
-    for stay in seat(room, *[1] * 32):
+    for stay in hold(room, *[1] * 32):
         stay.close()
     room.round_trip = 60  # The memory of the rate lasts for several of these.
     busy = room.prefetch_count
@@ -122,13 +122,13 @@ async def test_an_engine_that_has_just_run_dry_is_still_expected_to_be_quick(sea
 @pytest.mark.parametrize(
     "step", [StepStats(running=28), StepStats(running=1, waiting=27, cache_used=1)]
 )
-async def test_one_wide_job_keeps_no_other_out(seat, step):
-    seat(room := Room(32), 1000)
+async def test_one_wide_job_keeps_no_other_out(hold, step):
+    hold(room := Room(32), 1000)
     room.on_step(step)
     assert room.free() == MAX_WIDE_JOBS - 1
 
 
-async def test_wide_jobs_are_not_hoarded(seat):
-    seat(room := Room(256), *[64] * MAX_WIDE_JOBS)
+async def test_wide_jobs_are_not_hoarded(hold):
+    hold(room := Room(256), *[64] * MAX_WIDE_JOBS)
     room.on_step(StepStats(running=224))
     assert room.free() <= 0

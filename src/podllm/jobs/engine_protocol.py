@@ -37,7 +37,7 @@ class Delta:
         return len(self.text) > 1 or any(len(values) > 1 for values in self.lists.values())
 
     def size(self) -> int:
-        """Its bytes in a chunk, where the text stands twice."""
+        """Return its bytes in a chunk, where the text stands twice."""
         size = 2 * len(strict_json.dumps_plain(self.text))
         if self.lists:
             size += sum(len(strict_json.dumps_plain(values)) for values in self.lists.values())
@@ -46,7 +46,7 @@ class Delta:
         return size + (len(self.error.text()) if self.error else 0)
 
     def halves(self) -> tuple["Delta", "Delta"]:
-        """Two deltas that join to this one."""
+        """Return two deltas that join to this one."""
         cut = len(self.text) // 2
         heads = {name: values[: len(values) // 2] for name, values in self.lists.items()}
         tails = {name: values[len(values) // 2 :] for name, values in self.lists.items()}
@@ -98,6 +98,8 @@ class Rendered:
     token_ids: Sequence[int]
     payload: Any = None
     """The engine's own form, with any media."""
+    chat: Any = None
+    """The engine's form of the conversation that it was rendered from."""
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,7 @@ current_trace: ContextVar[Mapping[str, str] | None] = ContextVar("current_trace"
 
 
 class Engine(Lifecycle, Protocol):
-    """Its calls raise `InvalidRequest` or `ServerError`."""
+    """Renders and generates. Its calls raise `InvalidRequest` or `ServerError`."""
 
     @property
     def model(self) -> ModelInfo:
@@ -157,7 +159,7 @@ class Engine(Lifecycle, Protocol):
     def generate(
         self, prompt: Rendered, sampling: Sampling, adapter: str | None, *, stream: bool
     ) -> AsyncGenerator[Delta, None]:
-        """`sampling.n` samples of at most `sampling.max_tokens`. Closing it stops them."""
+        """Generate `sampling.n` samples, or beams in order. Closing it stops them."""
 
     def call(
         self, method: str, route: str, body: dict[str, Any]

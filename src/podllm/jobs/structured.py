@@ -40,7 +40,7 @@ def dead_end() -> InvalidRequest:
 
 
 def read_constraint(spelling: str, value: Any) -> dict[str, Any] | None:
-    """Return one constraint such as `{"regex": ...}`, or None where the value asks for plain text."""
+    """Return one constraint such as `{"regex": ...}`, or None for plain text."""
     if spelling in GUIDED:
         return {GUIDED[spelling]: _KINDS[GUIDED[spelling]].read(spelling, value)}
     fields = OBJECT.read(spelling, value)

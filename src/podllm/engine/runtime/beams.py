@@ -26,7 +26,7 @@ class Beam:
 async def beam_search(
     next_tokens: NextTokens, sampling: Sampling, end_tokens: Collection[int]
 ) -> list[Beam]:
-    """The `n` best, best first."""
+    """Return the `n` best beams, best first."""
 
     def score(beam: Beam) -> float:
         return float(beam.logprob / len(beam.token_ids) ** sampling.length_penalty)

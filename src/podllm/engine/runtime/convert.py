@@ -1,4 +1,4 @@
-"""Between the type table and vLLM's parameters and outputs."""
+"""Converts `Sampling` to vLLM's parameters, and vLLM's outputs to deltas."""
 
 import time
 from collections.abc import Mapping

@@ -24,7 +24,7 @@ class BatchSlots:
 
     @asynccontextmanager
     async def taken(self, job: Hashable, count: int) -> AsyncIterator[int]:
-        """Yields how many other slots the job holds."""
+        """Hold `count` slots for a job, and yield how many others it holds."""
         if not self._taken[job] or (not self._waiting and count <= self.free):
             self._take(job, count)
         else:

@@ -29,7 +29,7 @@ class Mailbox:
         self._filled = asyncio.Event()
 
     def count_early(self, prompt_tokens: int, generated: Callable[[], int]) -> None:
-        """An unstreamed request reports nothing until its end, and its job may stop before that."""
+        """Count an unstreamed request as it runs, since its job may stop before it reports."""
         self._scope.usage["input"] += prompt_tokens
         self._prompt_counted = bool(prompt_tokens)
         self._generated = generated

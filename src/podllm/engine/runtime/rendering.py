@@ -1,6 +1,5 @@
 """Turns a native job's prompt into the engine's input, as vLLM's own routes would."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
@@ -19,15 +18,6 @@ from podllm.system.threads import compute
 _MESSAGES_READ_INLINE = 100
 
 
-@dataclass(frozen=True)
-class Payload:
-    """What the engine takes for a rendered prompt."""
-
-    engine_input: Any
-    chat: Any = None
-    """The `ChatCompletionRequest` that it was rendered from."""
-
-
 class Renderer:
     def __init__(self, app_state: Any, model: ModelInfo) -> None:
         self._state = app_state
@@ -38,30 +28,30 @@ class Renderer:
         field = "messages" if isinstance(prompt, Conversation) else "prompt"
         config, context = self._online.model_config, self._model.context
         options = {"truncate_prompt_tokens": keep_last, "truncation_side": keep_last and "left"}
+        chat = None
         try:
             if isinstance(prompt, Conversation):
-                payload = await self._render_chat(prompt, options)
+                engine_input, chat = await self._render_chat(prompt, options)
             else:
                 (engine_input,) = await self._online.renderer.render_cmpl_async(
                     [parse_model_prompt(config, prompt)],
                     TokenizeParams(max_total_tokens=context, **options),
                 )
-                payload = Payload(engine_input)
         except Exception as error:
             if getattr(error, "parameter", None) in ("input_tokens", "input_text"):
                 raise limits.too_long(field, f"over {context:,}", self._model) from None
             raise job_failure(error, field) from error
-        token_ids = extract_prompt_components(config, payload.engine_input).token_ids
+        token_ids = extract_prompt_components(config, engine_input).token_ids
         if not token_ids:
             raise InvalidRequest(f"{field} has no tokens", field)
-        return Rendered(token_ids, payload)
+        return Rendered(token_ids, engine_input, chat)
 
     def place_constraint(self, prompt: Rendered, params: SamplingParams) -> dict[str, Any]:
         """Have a schema bind a chat's answer but not its reasoning, and a raw prompt's every token.
 
         Returns options for `generate`.
         """
-        request, serving = prompt.payload.chat, self._state.openai_serving_chat
+        request, serving = prompt.chat, self._state.openai_serving_chat
         if request is None or serving.parser_cls is None:
             return {"reasoning_ended": True}
         if self._online.use_harmony:
@@ -70,9 +60,9 @@ class Renderer:
             params.structured_outputs = request.extract_structured_outputs()
         return reasoning_options(serving, request, prompt.token_ids)
 
-    def set_reasoning_apart(self, prompt: Rendered, sample: Any) -> dict[str, str]:
-        """A whole answer's `reasoning` and `content`, or nothing where it has no reasoning."""
-        if (request := prompt.payload.chat) is None or not sample.text:
+    def split_reasoning(self, prompt: Rendered, sample: Any) -> dict[str, str]:
+        """Split a whole answer into `reasoning` and `content`, if it has any reasoning."""
+        if (request := prompt.chat) is None or not sample.text:
             return {}
         serving = self._state.openai_serving_chat
         if serving.parser_cls is None or serving.parser_cls.reasoning_parser_cls is None:
@@ -80,7 +70,8 @@ class Renderer:
         reasoning, content = parse_reasoning(serving, request, sample)
         return {} if reasoning is None else {"reasoning": reasoning, "content": content or ""}
 
-    async def _render_chat(self, chat: Conversation, options: dict[str, Any]) -> Payload:
+    async def _render_chat(self, chat: Conversation, options: dict[str, Any]) -> tuple[Any, Any]:
+        """Return the engine's input, and the `ChatCompletionRequest` that it came from."""
         if self._online.use_harmony:
             options = _harmony_options(chat, options)
         else:
@@ -105,11 +96,11 @@ class Renderer:
         if not isinstance(result, tuple):
             raise InvalidRequest(result.error.message, "messages")
         _, (engine_input,) = result
-        return Payload(engine_input, request)
+        return engine_input, request
 
 
 def _harmony_options(chat: Conversation, options: dict[str, Any]) -> dict[str, Any]:
-    """gpt-oss has no chat template, and vLLM would silently not truncate its conversations."""
+    """Return gpt-oss's options. It has no chat template, and vLLM would not truncate for it."""
     values = chat.template_values or {}
     if options["truncate_prompt_tokens"]:
         name = "truncate_prompt_tokens"

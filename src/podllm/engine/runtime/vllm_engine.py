@@ -102,9 +102,8 @@ class VllmEngine:
             options: dict[str, Any] = {"lora_request": lora}
             if sampling.structured_outputs:
                 options |= self._renderer.place_constraint(prompt, params)
-            engine_input, request_id = prompt.payload.engine_input, next(self._request_ids)
             outputs = self._llm.generate(
-                engine_input, params, request_id, for_route=False, **options
+                prompt.payload, params, next(self._request_ids), for_route=False, **options
             )
             has_prompt_fields = False
             async with aclosing(outputs):
@@ -112,7 +111,7 @@ class VllmEngine:
                     for sample in output.outputs:
                         delta = convert.to_delta(sample, sampling)
                         if current_job.get().parses_reasoning:
-                            delta.parts = self._renderer.set_reasoning_apart(prompt, sample)
+                            delta.parts = self._renderer.split_reasoning(prompt, sample)
                         if sample.index == 0 and not has_prompt_fields:
                             has_prompt_fields = True
                             await convert.add_prompt_fields(delta, output, sampling)
@@ -135,7 +134,7 @@ class VllmEngine:
 
         async def next_tokens(token_ids: list[int]) -> Any:
             tokens = [*prompt.token_ids, *token_ids]
-            longer = BeamSearchSequence(prompt.payload.engine_input, tokens, []).get_prompt()
+            longer = BeamSearchSequence(prompt.payload, tokens, []).get_prompt()
             steps = self._llm.generate(longer, params, next(self._request_ids), lora_request=lora)
             (sample,) = [output async for output in steps][-1].outputs
             if not sample.logprobs:
@@ -160,7 +159,7 @@ class VllmEngine:
         return {self._llm.renderer.get_eos_token_id(), *([own] if isinstance(own, int) else own)}
 
     def _continuation(self, prompt: Rendered, token_ids: list[int], skip_special: bool) -> str:
-        """Decoded after the prompt's end, or some tokenizers would drop the leading space."""
+        """Decode tokens after the prompt's end, or some tokenizers would drop the leading space."""
         decode = partial(
             self._llm.renderer.get_tokenizer().decode, skip_special_tokens=skip_special
         )
