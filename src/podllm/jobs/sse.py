@@ -1,12 +1,12 @@
 """Reads and writes server-sent events, as the OpenAI routes use them."""
 
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from contextlib import aclosing
 from typing import Any
 
 import msgspec
 
-from podllm.jobs.service import encode_chunk
+from podllm.system.strict_json import dumps_plain
 
 DONE = "data: [DONE]\n\n"
 
@@ -22,7 +22,7 @@ async def split(body: AsyncIterable[bytes]) -> AsyncGenerator[str, None]:
 
 def parse(event: str) -> Any:
     """Return an event's data, or None for a comment and for [DONE]. Raises `ValueError`."""
-    data = "\n".join(line[5:] for line in event.split("\n") if line.startswith("data:")).strip()
+    data = "\n".join([line[5:] for line in event.split("\n") if line[:5] == "data:"]).strip()
     return msgspec.json.decode(data) if data and data != "[DONE]" else None
 
 
@@ -38,10 +38,10 @@ async def parsed(events: AsyncGenerator[str, None]) -> AsyncGenerator[Any, None]
                 yield data
 
 
-def encode(data: Any, *, named: bool) -> str:
+def encode(data: Any, *, named: bool, dumps: Callable[[Any], bytes] = dumps_plain) -> str:
     """Write one event. A `named` one is called after its data's `type`."""
     name = data.get("type") if named and isinstance(data, dict) else None
-    return (f"event: {name}\n" if name else "") + f"data: {encode_chunk(data).decode()}\n\n"
+    return (f"event: {name}\n" if name else "") + f"data: {dumps(data).decode()}\n\n"
 
 
 def is_error(event: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from podllm.errors import ServerError
 from podllm.jobs import sse
-from podllm.jobs.service import Job
+from podllm.jobs.service import Job, encode_chunk
 from podllm.jobs.shape import JobShape
 from podllm.jobs.wrap.chunks import SentTexts
 from podllm.jobs.wrap.view import JobView, were_texts_read
@@ -43,7 +43,7 @@ async def wrapped(
                 if shape.sse:
                     if shape.names_events and were_texts_read(job):
                         sent.follow(chunk)
-                    chunk = sse.encode(chunk, named=shape.names_events)
+                    chunk = sse.encode(chunk, named=shape.names_events, dumps=encode_chunk)
                 elif isinstance(chunk, dict) and "seq" in chunk:
                     chunk = {**chunk, "seq": seq}  # The wrap may have dropped or added some.
                 yield chunk
