@@ -1,7 +1,6 @@
 """Everything that touches vLLM. Importing this package itself loads nothing heavy."""
 
 import gc
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -10,7 +9,6 @@ from podllm.engine.start.clock import StartupClock
 from podllm.engine.start.quiet import hide_chatter
 from podllm.engine.start.start_method import StartMethod
 from podllm.jobs.engine_protocol import Engine
-from podllm.jobs.sampling import MAX_STOP_STRINGS
 from podllm.system.patching import unfit_library
 
 
@@ -22,25 +20,18 @@ def open_engine(
 
     `host_checked` waits for the checks of the host, which run beside the imports.
     """
-    settings = config.settings
-    hide_chatter(settings.log_level)
-    # vLLM reads these as it is imported. They raise its routes' limits to ours.
-    os.environ.setdefault("VLLM_MAX_STOP_STRINGS", str(MAX_STOP_STRINGS))
-    for name in ("VLLM_MAX_COMPLETION_PROMPTS", "VLLM_MAX_N_SEQUENCES"):
-        os.environ.setdefault(name, str(settings.max_sequences_per_job))
-    # A SageMaker library that vLLM imports would read our LOG_LEVEL, and log needless warnings.
-    os.environ.setdefault("SAGEMAKER_CONTAINER_LOG_LEVEL", "ERROR")
+    hide_chatter(config.settings.log_level)
     method = StartMethod(config.environ)
 
     from podllm.engine.start.prepare import prepare
 
     with ExitStack() as children:
         with _collector_paused(), _missing_names_explained():
-            args = prepare(config, clock, children, before_download=host_checked)
+            options = prepare(config, clock, children, before_download=host_checked)
             with clock.phase("import"):
                 from podllm.engine.start.load import load
         host_checked()
-        with load(args, settings, clock, method) as engine:
+        with load(options, clock, method) as engine:
             children.close()
             yield engine
 

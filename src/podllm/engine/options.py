@@ -1,12 +1,39 @@
-"""vLLM's options, once they are parsed."""
+"""What the engine is started with: vLLM's parsed options, and podllm's choices beside them."""
 
 import argparse
 import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from podllm.config import Findings, Settings
 from podllm.config.aliases import variables
 from podllm.config.raw import RawSetting
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A parser's name, or `None`, and the reason."""
+
+    name: str | None
+    why: str
+
+
+@dataclass(frozen=True)
+class Parsers:
+    """A model's parsers. One that is still to be found is named `AUTO`."""
+
+    tool: Choice
+    reasoning: Choice
+    shows_tools: bool = True
+    """Whether the chat template has a place for tools."""
+
+    def without_search(self, why: str) -> "Parsers":
+        tool, reasoning = (
+            Choice(None, why) if one.name == AUTO else one for one in (self.tool, self.reasoning)
+        )
+        return Parsers(tool, reasoning)
 
 
 @dataclass
@@ -14,13 +41,19 @@ class EngineOptions:
     """vLLM's resolved options: those that the operator gave, and those that podllm chose."""
 
     args: argparse.Namespace
+    settings: Settings
+    findings: Findings
     given: dict[str, RawSetting] = field(default_factory=dict)
     automatic: set[str] = field(default_factory=set)
+    parsers: Parsers | None = None
+    confines_tool_parser: bool = False
+    """Whether requests without tools are kept from the tool parser."""
 
     def source(self, name: str) -> str:
         return self.given[name].source if name in self.given else variables(name)[0]
 
     def default(self, name: str, value: Any) -> None:
+        """Set an option, unless the operator did."""
         if name not in self.given:
             self.override(name, value)
 

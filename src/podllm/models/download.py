@@ -43,12 +43,12 @@ class Download(Forked[None]):
     def found(self, findings: Findings) -> list[ResolvedModel]:
         """Wait for the search. Call it once, before `wait`."""
         try:
-            found = keep_found(self._pipe.recv(), findings)
+            self.models = keep_found(self._pipe.recv(), findings)
         except EOFError:
             self.result()  # Raises what ended the child.
             raise
-        self.pending = [transfer for resolved in found for transfer in resolved.pending]
-        return found
+        self.pending = [transfer for resolved in self.models for transfer in resolved.pending]
+        return self.models
 
     def wait(self, on_progress: Callable[[int, int], None]) -> None:
         """Fetch `pending`. `on_progress` gets the bytes here, from any worker, and the total."""

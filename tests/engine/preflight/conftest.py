@@ -48,7 +48,7 @@ def prepared(parser, fast_model, hub):
         def start():
             config = Config({"MODEL_NAME": fast_model, **variables})
             with ExitStack() as children:
-                return look(prepare(config, StartupClock(), children))
+                return look(prepare(config, StartupClock(), children, lambda: None).args)
 
         return in_fork(start)
 

@@ -27,7 +27,7 @@ class _ParserByTools:
 def confine_tool_parser(state: Any) -> None:
     """Call it on the app's state, once that is initialised."""
     renderer, chat = state.online_renderer, getattr(state, "openai_serving_chat", None)
-    if not (chat and state.args.tool_call_parser and state.args.tool_parser_is_confined):
+    if not (chat and state.args.tool_call_parser):
         return
     messages, responses = state.anthropic_serving_messages, state.openai_serving_responses
     require(

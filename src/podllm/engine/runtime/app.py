@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from argparse import Namespace
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AsyncExitStack, contextmanager, nullcontext
@@ -18,6 +17,7 @@ from vllm.renderers.hf import resolve_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.mistral import is_mistral_tokenizer
 
+from podllm.engine.options import EngineOptions
 from podllm.engine.patches import speed_ups_apply
 from podllm.engine.patches.route_logprobs import serialize_logprobs_off_loop
 from podllm.engine.patches.startup import tokenizer_copies_put_off
@@ -33,8 +33,8 @@ _GENERATE = ("generate",)
 class AppBuilder:
     """Builds the app while the engine loads, where its routes can be known that early."""
 
-    def __init__(self, args: Namespace) -> None:
-        self._args = args
+    def __init__(self, options: EngineOptions) -> None:
+        self.options, self._args = options, options.args
         self._early: Future[Any] | None = None
         self._copies: list[Callable[[], object]] = []
 
@@ -80,7 +80,8 @@ class AppBuilder:
         if app is None or tasks != _GENERATE:
             app = build_app(self._args, tasks, llm.model_config)
         await init_app_state(llm, app.state, self._args, tasks)
-        confine_tool_parser(app.state)
+        if self.options.confines_tool_parser:
+            confine_tool_parser(app.state)
         serialize_logprobs_off_loop(app.state)
         _answer_own_bugs_with_500(app)
         app.state.server = SimpleNamespace(should_exit=False)  # Its error handlers expect one.
@@ -100,7 +101,7 @@ def _answer_own_bugs_with_500(app: Any) -> None:
         layer.add_exception_handler(kind, partial(handle, app.exception_handlers[kind]))
 
 
-def describe_model(llm: SharedLLM, app: Any) -> ModelInfo:
+def describe_model(llm: SharedLLM, app: Any, options: EngineOptions) -> ModelInfo:
     config, tokenizer = llm.model_config, llm.renderer.tokenizer
     vocabulary = config.get_vocab_size()
     models = app.state.openai_serving_models
@@ -119,7 +120,7 @@ def describe_model(llm: SharedLLM, app: Any) -> ModelInfo:
         output_cap=chat and chat.override_max_tokens,
         steps_may_merge=not (reasons or renderer.use_harmony),
         routes=_offered_routes(app),
-        shows_tools=args.template_shows_tools,
+        shows_tools=not options.parsers or options.parsers.shows_tools,
         # vLLM takes tools for these two formats even with no parser.
         parses_tools=bool(
             args.tool_call_parser or renderer.use_harmony or is_mistral_tokenizer(tokenizer)

@@ -61,7 +61,7 @@ class VllmEngine:
         self._app = await self._builder.open(self._llm, self._lifetime)
         self._adapters = await start_adapters(self._llm, self._app, self._args, self._settings)
         self._lifetime.push_async_callback(self._adapters.close)
-        self.model = describe_model(self._llm, self._app)
+        self.model = describe_model(self._llm, self._app, self._builder.options)
         self.model = replace(self.model, loads_adapters=bool(self._settings.lora_sources))
         self._renderer = Renderer(self._app.state, self.model)
         envs.enable_envs_cache()  # Each request reads several. The engine does the same.

@@ -18,6 +18,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from podllm.config import Settings
 from podllm.engine.lora.patch_calls import offer_adapter_calls
+from podllm.engine.options import EngineOptions
 from podllm.engine.patches import children, speed_ups_apply
 from podllm.engine.patches.imports import import_compiler
 from podllm.engine.patches.startup import inspecting_models_quickly
@@ -54,12 +55,11 @@ class _LoadedEngine(VllmEngine):
 
 
 @contextmanager
-def load(
-    args: Namespace, settings: Settings, clock: StartupClock, method: StartMethod
-) -> Iterator[VllmEngine]:
+def load(options: EngineOptions, clock: StartupClock, method: StartMethod) -> Iterator[VllmEngine]:
     """Call it on the main thread with no event loop running, since the engine forks from here."""
+    args, settings = options.args, options.settings
     health = Health(settings.engine_stall_timeout)
-    builder = AppBuilder(args)
+    builder = AppBuilder(options)
     llm, lifetime = None, ExitStack()
     try:
         with clock.phase("engine"):

@@ -1,63 +1,48 @@
-"""From settings to vLLM's arguments, with the weights on disk."""
+"""From the configuration to the engine's options, with the weights on disk."""
 
-import argparse
 import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import Any
 
 from rich import filesize
 
 from podllm.config import Config, Findings
+from podllm.engine.options import EngineOptions
 from podllm.engine.patches import speed_ups_apply
-from podllm.engine.patches.imports import quick_imports
 from podllm.engine.start import caches
 from podllm.engine.start.clock import StartupClock
-from podllm.engine.start.variables import (
-    check_variables,
-    do_without_a_compiler,
-    drop_foreign_variables,
-)
+from podllm.engine.start.variables import check_variables, set_variables
 from podllm.errors import HostError
 from podllm.models.download import Download
-from podllm.models.locate import CacheDirs, ResolvedModel
+from podllm.models.locate import CacheDirs
 from podllm.models.refs import list_model_refs
 from podllm.system.fork_safety import may_fork
 from podllm.system.logs import hide_secrets
-
-if TYPE_CHECKING:
-    from podllm.engine.start.preflight.checks import Preflight
 
 log = logging.getLogger(__name__)
 _LOG_PROGRESS_EVERY = 10
 
 
 def prepare(
-    config: Config,
-    clock: StartupClock,
-    children: ExitStack,
-    before_download: Callable[[], None] = lambda: None,
-) -> argparse.Namespace:
-    """Return the arguments for both the engine and its OpenAI app.
+    config: Config, clock: StartupClock, children: ExitStack, before_download: Callable[[], None]
+) -> EngineOptions:
+    """Run the pre-flight and fetch the weights. Raises `StartupError`, with all problems together.
 
-    Raises `StartupError` or `HostError`, with all problems together.
+    `children` gets the process that may still be reading weights into the page cache.
     """
-    findings = config.findings
     with caches.restoring(config.settings, config.environ):
         download = children.enter_context(start_download(config, eager=True))
-        preflight, found = read_and_locate(config, clock, download, starting=True)
-        with clock.phase("pre-flight"):
-            if preflight.check_files(found) and not findings.problems:
-                preflight.check_model(found, starting=True)
-        for warning in findings.warnings:
+        engine, _ = run_preflight(config, clock, download, starting=True)
+        for warning in config.findings.warnings:
             log.warning("%s", warning)
-        findings.raise_errors()
+        config.findings.raise_errors()
         if download.pending:
             before_download()
             wait_for_weights(download, clock)
-    return preflight.engine.args
+    return engine
 
 
 def start_download(config: Config, *, eager: bool) -> Download:
@@ -88,26 +73,24 @@ def wait_for_weights(download: Download, clock: StartupClock) -> None:
         download.wait(on_progress)
 
 
-def read_and_locate(
+def run_preflight(
     config: Config, clock: StartupClock, download: Download, *, starting: bool
-) -> tuple["Preflight", list[ResolvedModel]]:
-    """Import vLLM, read the options, and wait for the search."""
-    findings = config.findings
-    drop_foreign_variables(findings)
-    with clock.phase("import"), quick_imports():
-        _import_vllm(findings, needs_device=starting)
-        from podllm.engine.start.preflight.checks import Preflight
-
-        preflight = Preflight(config)
+) -> tuple[EngineOptions, Any]:
+    """Import vLLM, wait for the search, and return what `run_checks` does."""
+    set_variables(config)
+    with clock.phase("import"):
+        _import_vllm(config.findings, needs_device=starting)
+        from podllm.engine.start.preflight.checks import run_checks
     with clock.phase("finding the model"):
-        return preflight, download.found(findings)
+        found = download.found(config.findings)
+    with clock.phase("pre-flight"):
+        return run_checks(config, found, starting=starting)
 
 
 def _import_vllm(findings: Findings, *, needs_device: bool) -> None:
     if not find_spec("vllm"):
         findings.error("vLLM is not installed. Install podllm with its `gpu` or `cpu` extra.")
         findings.raise_errors()
-    do_without_a_compiler()
     check_variables(findings)
     from vllm import platforms
 

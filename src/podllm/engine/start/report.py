@@ -2,17 +2,17 @@
 
 import dataclasses
 import json
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import Any
 
 from podllm.config import Config
+from podllm.engine.options import EngineOptions
 from podllm.engine.start.clock import StartupClock
-from podllm.engine.start.prepare import read_and_locate, start_download
+from podllm.engine.start.prepare import run_preflight, start_download
 from podllm.errors import StartupError
 from podllm.fields.values import json_or_text
+from podllm.models.shape import Shape, kv_value_bytes
 from podllm.system.logs import HIDDEN, redact
-
-if TYPE_CHECKING:
-    from podllm.engine.options import EngineOptions
 
 _SECRETS = ("hf_token", "podllm_api_key")
 _NAMES_OF_FILES = ("model", "tokenizer", "hf_config_path", "spec_model")
@@ -20,19 +20,17 @@ _SHOWN_AS_TYPED = (*_NAMES_OF_FILES, "tool_call_parser", "reasoning_parser")
 
 
 def make_report(config: Config) -> dict[str, Any]:
-    """Plain JSON values, with no secret among them."""
+    """Run the pre-flight, and return its results as plain JSON values with no secret among them."""
     settings, findings = config.settings, config.findings
     report: dict[str, Any] = {"settings": settings.model_dump(), "engine": {}}
     report |= {"automatic": {}, "parsers": {}, "estimate": {}}
     try:
         with start_download(config, eager=False) as download:
-            preflight, found = read_and_locate(config, StartupClock(), download, starting=False)
-        from podllm.engine.start.preflight.estimate import estimate
-
-        engine = preflight.engine
-        if preflight.check_files(found) and (model := preflight.check_model(found, starting=False)):
-            report["estimate"] = estimate(engine, model, found)
-        if parsers := preflight.parsers:
+            engine, model = run_preflight(config, StartupClock(), download, starting=False)
+        if model:
+            weights = sum(resolved.weights_bytes for resolved in download.models)
+            report["estimate"] = _estimate(engine, model, weights)
+        if parsers := engine.parsers:
             report["parsers"] = {
                 "tool_call_parser": parsers.tool,
                 "reasoning_parser": parsers.reasoning,
@@ -52,7 +50,20 @@ def make_report(config: Config) -> dict[str, Any]:
     return dict(_without_secrets(json.loads(json.dumps(report, default=_plain))))
 
 
-def _shown(engine: "EngineOptions", name: str) -> Any:
+def _estimate(engine: EngineOptions, model: Any, weights: int) -> dict[str, int]:
+    """The memory that vLLM's `ModelConfig` implies. What cannot be worked out is left out."""
+    sizes = {"weights_bytes": weights} if weights else {}
+    context = engine.args.max_model_len if engine.args.max_model_len > 0 else model.max_model_len
+    sizes["context_tokens"] = context
+    with suppress(ValueError):
+        shape = Shape.read(model.hf_text_config.to_dict())
+        values = 0 if model.attn_type == "encoder_only" else shape.kv_values(context)
+        width = kv_value_bytes(engine.args.kv_cache_dtype, model.dtype.itemsize)
+        sizes["kv_cache_bytes"] = values * width
+    return sizes
+
+
+def _shown(engine: EngineOptions, name: str) -> Any:
     value, given = getattr(engine.args, name), engine.given.get(name)
     if given and name in _SHOWN_AS_TYPED:
         return given.text

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vllm import platforms
 
-from podllm.config import Findings, Settings
+from podllm.config import Settings
 from podllm.engine.options import EngineOptions
 from podllm.models.files import verifier_of
 from podllm.models.locate import ResolvedModel
@@ -25,36 +25,36 @@ _DRAFT_OPTIONS = {
 }
 
 
-def apply_defaults(engine: EngineOptions, settings: Settings, findings: Findings) -> None:
+def apply_defaults(engine: EngineOptions) -> None:
     args = engine.args
-    args.disable_log_stats = settings.disable_log_stats
-    args.enable_log_requests = settings.enable_log_requests
+    args.disable_log_stats = engine.settings.disable_log_stats
+    args.enable_log_requests = engine.settings.enable_log_requests
     engine.default("max_model_len", AUTO_LENGTH)
     engine.default("served_model_name", [args.model])
     # A new job then goes ahead of a large job's later sequences.
     engine.default("scheduling_policy", "priority")
     engine.default("enable_tokenizer_info_endpoint", True)  # lm-eval tokenizes through it.
-    _size_media_cache(engine, findings)
+    _size_media_cache(engine)
     if args.lora_modules:
         engine.override("enable_lora", True)
     if platforms.current_platform.is_cpu():
-        _suit_cpu(engine, findings)
+        _suit_cpu(engine)
 
     structured = args.structured_outputs_config
     if structured.backend not in ("auto", "xgrammar", "guidance"):
-        findings.warn(
+        engine.findings.warn(
             f"{engine.source('structured_outputs_config')} picks {structured.backend}, which "
             "refuses some jobs (json_object, grammars) that xgrammar and guidance answer."
         )
 
 
-def _size_media_cache(engine: EngineOptions, findings: Findings) -> None:
+def _size_media_cache(engine: EngineOptions) -> None:
     """The front end and the engine each keep a cache of this size."""
     args = engine.args
     size = round(min(memory_limit() * _MEDIA_CACHE_SHARE / 2**30, _MEDIA_CACHE_GIGABYTES), 2)
     if args.mm_processor_cache_type == "shm":
         size = 0
-        findings.warn(
+        engine.findings.warn(
             f"{engine.source('mm_processor_cache_type')}=shm needs MM_PROCESSOR_CACHE_GB. "
             "With that cache, a cancelled job can fail the next one that has the same image."
         )
@@ -62,13 +62,13 @@ def _size_media_cache(engine: EngineOptions, findings: Findings) -> None:
     engine.default("mm_processor_cache_gb", size if args.renderer_num_workers == 1 else 0)
 
 
-def _suit_cpu(engine: EngineOptions, findings: Findings) -> None:
+def _suit_cpu(engine: EngineOptions) -> None:
     engine.default("enforce_eager", True)
     if engine.args.kv_cache_memory_bytes is None:
         os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", _CPU_CACHE_GIGABYTES)
     # RunPod's form sends 16, which suits a GPU and stops the CPU back end's start.
     if (engine.args.block_size or 0) % _CPU_BLOCK:
-        findings.warn(
+        engine.findings.warn(
             f"{engine.source('block_size')}={engine.args.block_size} is ignored on a CPU, "
             f"where it must be a multiple of {_CPU_BLOCK}."
         )
@@ -76,9 +76,7 @@ def _suit_cpu(engine: EngineOptions, findings: Findings) -> None:
         del engine.given["block_size"]
 
 
-def use_local_paths(
-    engine: EngineOptions, found: Sequence[ResolvedModel], settings: Settings, findings: Findings
-) -> None:
+def use_local_paths(engine: EngineOptions, found: Sequence[ResolvedModel]) -> None:
     """With folders in place of names, vLLM has no reason to call the hub."""
     args = engine.args
     for resolved in (resolved for resolved in found if resolved.folder):
@@ -86,7 +84,7 @@ def use_local_paths(
         if role is Role.MODEL:
             args.tokenizer = path if args.tokenizer == args.model else args.tokenizer
             args.model = path
-            if _can_prefetch(args) and _gains_from_prefetch(resolved, settings):
+            if _can_prefetch(args) and _gains_from_prefetch(resolved, engine.settings):
                 engine.default("safetensors_load_strategy", "prefetch")
         elif role is Role.TOKENIZER:
             args.tokenizer = path
@@ -96,10 +94,10 @@ def use_local_paths(
             for adapter in args.lora_modules or ():
                 adapter.path = path if adapter.path == name else adapter.path
         else:
-            _use_draft(engine, resolved, findings)
+            _use_draft(engine, resolved)
 
 
-def _use_draft(engine: EngineOptions, draft: ResolvedModel, findings: Findings) -> None:
+def _use_draft(engine: EngineOptions, draft: ResolvedModel) -> None:
     args = engine.args
     config = {**(args.speculative_config or {}), "model": draft.path}
     if verifier_of(draft.folder):
@@ -108,7 +106,7 @@ def _use_draft(engine: EngineOptions, draft: ResolvedModel, findings: Findings) 
         try:
             config = SpeculatorsConfig.extract_vllm_speculative_config(draft.config) | config
         except (ValueError, TypeError) as error:
-            findings.error(f"{draft.ref} is not a usable speculators checkpoint: {error}.")
+            engine.findings.error(f"{draft.ref} is not a usable speculators checkpoint: {error}.")
     # vLLM refuses a key that is also given as an option of its own.
     for option, key in _DRAFT_OPTIONS.items():
         if getattr(args, option) is not None and key not in (args.speculative_config or {}):

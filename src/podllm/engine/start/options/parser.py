@@ -50,7 +50,7 @@ def parse_options(parser: Parser, config: Config) -> EngineOptions:
         if not given.unset or is_choice(parser.options[name], given.text):
             entries[name].append(replace(given, name=name))
 
-    engine = EngineOptions(parser.parse_args([]))
+    engine = EngineOptions(parser.parse_args([]), config.settings, config.findings)
     for name, layers in entries.items():
         winner, action = combine(layers), parser.options[name]
         assert winner

@@ -18,11 +18,9 @@ _SIGNIFICANT_BITS = {"fast": 1, "balanced": 3}
 _LOADING_OPTIONS = ("load_format", "safetensors_load_strategy", "model_loader_extra_config")
 
 
-def apply_profile(
-    engine: EngineOptions, config: Any, model: ResolvedModel, settings: Settings
-) -> None:
+def apply_profile(engine: EngineOptions, config: Any, model: ResolvedModel) -> None:
     """Set what must be set before vLLM makes its configuration. `config` is the `ModelConfig`."""
-    args, is_fast = engine.args, settings.startup_profile == "fast"
+    args, is_fast = engine.args, engine.settings.startup_profile == "fast"
     if is_fast and platforms.current_platform.is_cuda() and _can_stream(engine, config, model):
         engine.override("load_format", "runai_streamer")
         args.safetensors_load_strategy = None

@@ -12,7 +12,7 @@ from vllm import envs
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
-from podllm.engine.start.parsers.choices import Parsers
+from podllm.engine.options import Parsers
 from podllm.engine.start.parsers.detect import ChatFormat, detect
 from podllm.system.processes import Forked
 

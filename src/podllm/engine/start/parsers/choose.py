@@ -8,11 +8,9 @@ from vllm.renderers.chat_utils import load_chat_template
 from vllm.renderers.hf import resolve_chat_template
 from vllm.tokenizers.registry import cached_tokenizer_from_config, tokenizer_args_from_config
 
-from podllm.config import Findings
-from podllm.engine.options import EngineOptions
+from podllm.engine.options import AUTO, Choice, EngineOptions, Parsers
 from podllm.engine.start.options.parser import cli_args
 from podllm.engine.start.parsers.cache import detect_once
-from podllm.engine.start.parsers.choices import AUTO, Choice, Parsers
 from podllm.engine.start.parsers.detect import BUILT_IN, HARMONY, ChatFormat
 from podllm.engine.start.parsers.samples import TOOLS
 from podllm.models.files import is_mistral_format
@@ -24,10 +22,8 @@ logger = logging.getLogger(__name__)
 _GPT_OSS = "gpt_oss"
 
 
-def choose_parsers(
-    engine: EngineOptions, config: Any, model: ResolvedModel, findings: Findings
-) -> Parsers:
-    """`config` is vLLM's `ModelConfig`."""
+def choose_parsers(engine: EngineOptions, config: Any, model: ResolvedModel) -> None:
+    """Set `engine.parsers` and vLLM's options for them. `config` is vLLM's `ModelConfig`."""
     args = engine.args
     wanted = Parsers(_wanted_tool_parser(engine), _wanted_reasoning_parser(engine, config))
     try:
@@ -40,19 +36,20 @@ def choose_parsers(
         logger.debug("The search for parsers failed.", exc_info=True)
         cause = (str(error).strip() or repr(error)).splitlines()[-1].rstrip(".")
         found = wanted.without_search(f"the search for one failed ({cause})")
-        findings.warn(f"The model's tool and reasoning formats could not be worked out: {cause}.")
-    _report(engine, wanted, found, findings)
+        engine.findings.warn(
+            f"The model's tool and reasoning formats could not be worked out: {cause}."
+        )
+    _report(engine, wanted, found)
 
     # With both options set, the operator gets vLLM's own behaviour.
-    args.tool_parser_is_confined = wanted.tool.name == AUTO or not args.enable_auto_tool_choice
-    args.template_shows_tools = found.shows_tools  # podllm's side of the app reads these two.
+    engine.confines_tool_parser = wanted.tool.name == AUTO or not args.enable_auto_tool_choice
+    engine.parsers = found
     args.tool_call_parser, args.enable_auto_tool_choice = found.tool.name, bool(found.tool.name)
     if found.tool.name and not found.shows_tools:
         # Only the constraint can then tell the model of a forced call's parameters.
         engine.default("tool_strict_level", "parameter")
     if wanted.reasoning.name == AUTO:
         args.reasoning_parser = found.reasoning.name or ""
-    return found
 
 
 def _find(wanted: Parsers, args: Any, config: Any) -> Parsers:
@@ -63,17 +60,17 @@ def _find(wanted: Parsers, args: Any, config: Any) -> Parsers:
     return detect_once(wanted, _chat_format(args, config, tokenizer), tokenizer)
 
 
-def _report(engine: EngineOptions, wanted: Parsers, found: Parsers, findings: Findings) -> None:
+def _report(engine: EngineOptions, wanted: Parsers, found: Parsers) -> None:
     named = wanted.tool.name not in (None, AUTO)
     if engine.args.enable_auto_tool_choice and not found.tool.name:
-        findings.error(
+        engine.findings.error(
             f"{engine.source('enable_auto_tool_choice')} requires TOOL_CALL_PARSER to name this "
             f"model's parser, since {found.tool.why}."
         )
     elif named and not found.tool.name:
-        findings.warn(f"{engine.source('tool_call_parser')} is not used: {found.tool.why}.")
+        engine.findings.warn(f"{engine.source('tool_call_parser')} is not used: {found.tool.why}.")
     elif named and not found.shows_tools:
-        findings.warn(
+        engine.findings.warn(
             f"{engine.source('tool_call_parser')} is set, but the chat template has no place for "
             "tools, so only a call that tool_choice forces works. Set a CHAT_TEMPLATE with one."
         )

@@ -9,7 +9,7 @@ from vllm.parser import ParserManager
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
-from podllm.engine.start.parsers.choices import AUTO, Choice, Parsers
+from podllm.engine.options import AUTO, Choice, Parsers
 from podllm.engine.start.parsers.read_back import Reader
 from podllm.engine.start.parsers.samples import Template
 

@@ -24,9 +24,7 @@ def visible_gpus() -> int:
     return 0 if platform.is_cpu() else int(platform.device_count())
 
 
-def fit_gpus(
-    engine: EngineOptions, model: Any, gpus: int, findings: Findings, *, here: bool
-) -> None:
+def fit_gpus(engine: EngineOptions, model: Any, gpus: int, *, here: bool) -> None:
     """`here` is false where the model will run on another machine, whose GPUs are unknown."""
     args, source = engine.args, engine.source("tensor_parallel_size")
     gpus = min(gpus, len(args.device_ids)) if args.device_ids else gpus
@@ -42,15 +40,17 @@ def fit_gpus(
     size, used = args.tensor_parallel_size, args.tensor_parallel_size * others
     possible = ", ".join(str(one) for one in range(1, (heads or gpus) + 1) if not obstacle(one))
     if reason := obstacle(size):
-        findings.error(f"{source} is {size}, which {reason}. Use one of {possible}, or unset it.")
+        engine.findings.error(
+            f"{source} is {size}, which {reason}. Use one of {possible}, or unset it."
+        )
     elif 0 < gpus < used:
-        (findings.error if here else findings.warn)(
+        (engine.findings.error if here else engine.findings.warn)(
             f"{source}={size} and the other parallel sizes need {used} GPUs, and this machine has "
             f"{gpus}. Give each worker more GPUs, or lower it."
         )
     elif used < gpus:
         reason = obstacle(gpus // others)
-        findings.warn(
+        engine.findings.warn(
             f"Only {used} of {gpus} GPUs will be used. Rent fewer, or set {source} (this model "
             f"allows {possible}) or PIPELINE_PARALLEL_SIZE to use them all."
             + (f" A size of {gpus // others} {reason}." if reason else "")
@@ -58,7 +58,7 @@ def fit_gpus(
     if used > 1 and os.path.isdir(SHARED_MEMORY):
         room = shutil.disk_usage(SHARED_MEMORY).total
         if room < _ENOUGH_SHARED_MEMORY:
-            findings.warn(
+            engine.findings.warn(
                 f"{SHARED_MEMORY} holds only {filesize.decimal(room)}, and {source}={size} makes "
                 "processes talk through it. If the start fails, use docker run --shm-size=8g."
             )

@@ -15,7 +15,6 @@ import vllm
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.usage.usage_lib import UsageContext
 
-from podllm.config import Findings
 from podllm.engine.options import EngineOptions
 from podllm.engine.patches.startup import inspecting_models_quickly
 from podllm.engine.start.options.convert import reason
@@ -32,9 +31,7 @@ _MISTRAL_FILES = {
 }
 
 
-def fit_to_model(
-    engine: EngineOptions, model: ResolvedModel, rope: dict[str, Any], findings: Findings
-) -> Any:
+def fit_to_model(engine: EngineOptions, model: ResolvedModel, rope: dict[str, Any]) -> Any:
     """Return vLLM's `ModelConfig`. Raises `StartupError` where vLLM cannot make one."""
     config = _model_config(engine, model)
     if rope:
@@ -43,7 +40,7 @@ def fit_to_model(
         except ValueError as error:
             raise StartupError(f"ROPE_SCALING and ROPE_THETA cannot apply: {error}.") from None
         config = _model_config(engine, model)
-    _clamp_context(engine, config, findings)
+    _clamp_context(engine, config)
     if config.quantization and engine.args.dtype == "auto":
         _fit_dtype(engine, config)
     return config
@@ -111,7 +108,7 @@ def _explain(message: str, engine: EngineOptions, model: ResolvedModel) -> str:
     return f"{model.ref} cannot start with these settings: {engine.with_variable_names(message)}"
 
 
-def _clamp_context(engine: EngineOptions, config: Any, findings: Findings) -> None:
+def _clamp_context(engine: EngineOptions, config: Any) -> None:
     def too_long(length: int) -> bool:
         try:
             config.get_and_verify_max_len(length)
@@ -124,7 +121,7 @@ def _clamp_context(engine: EngineOptions, config: Any, findings: Findings) -> No
         # Some models allow more than their default length, and only vLLM knows how much.
         limit = bisect.bisect(range(asked), False, lo=config.max_model_len, key=too_long) - 1
         engine.override("max_model_len", limit)
-        findings.warn(
+        engine.findings.warn(
             f"{engine.source('max_model_len')} is {asked}, past this model's limit, and was "
             f"lowered to {limit}. To go further, set ROPE_SCALING or VLLM_ALLOW_LONG_MAX_MODEL_LEN."
         )
