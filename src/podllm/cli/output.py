@@ -27,7 +27,7 @@ def print_json(value: Any) -> None:
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
-    """Never cut to the terminal's width, so that it can be pasted and searched."""
+    """Print aligned columns, never cut to the terminal, so that they can be pasted."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (str(cell).ljust(width) for cell, width in zip(row, widths, strict=True))

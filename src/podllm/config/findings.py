@@ -1,4 +1,4 @@
-"""Problems are collected, so that an operator learns of them all in one start."""
+"""Collects the problems of a start, so that an operator learns of them all at once."""
 
 from dataclasses import dataclass, field
 

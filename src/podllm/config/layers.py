@@ -1,4 +1,4 @@
-"""The places where settings are written, each read into a list."""
+"""Reads each place where settings are written into a list of raw settings."""
 
 import json
 import re

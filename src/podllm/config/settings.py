@@ -130,7 +130,7 @@ def read_setting(name: str, text: str) -> Any:
 
 
 def describe_number(kind: object, constraints: list[Any]) -> str:
-    """Such as 'a number above 0 and at most 1', from a pydantic field's constraints."""
+    """Put a pydantic field's constraints into words, such as 'a number above 0'."""
     words = {"gt": "above", "ge": "no less than", "lt": "below", "le": "no more than"}
     bounds = [
         f"{word} {getattr(constraint, key)}"

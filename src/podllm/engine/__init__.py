@@ -46,9 +46,9 @@ def _missing_names_explained() -> Iterator[None]:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Imports make millions of objects, and garbage collection takes a quarter of their time.
+    """Pause the garbage collector, which would take a quarter of the imports' time.
 
-    Freezing them also keeps the forked engine's collector from copying their pages.
+    Freezing their objects also keeps the forked engine's collector from copying their pages.
     """
     gc.disable()
     try:

@@ -123,7 +123,7 @@ def number(least: float, most: float, *, above: bool = False) -> Cast:
 
 
 def list_of(item: Cast, wanted: str, most: int | None = None) -> Cast:
-    """A single item stands for a list of one."""
+    """Cast to a list of `item`. A single item stands for a list of one."""
 
     def convert(value: Any) -> list[Any]:
         items = value if isinstance(value, list | tuple) else [value]

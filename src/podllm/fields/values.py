@@ -1,4 +1,4 @@
-"""Values as people type them. Each reader's `ValueError` says what is wanted."""
+"""Parses values as people type them. Each reader's `ValueError` says what is wanted."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def means_unset(text: str) -> bool:
 
 
 def as_text(value: object) -> str:
-    """A Python or YAML value, as it would be typed into a variable."""
+    """Write a Python or YAML value as it would be typed into a variable."""
     if isinstance(value, dict | list | tuple | bool):
         return json.dumps(value, default=str)
     return "" if value is None else str(value)
@@ -63,14 +63,14 @@ def read_object(text: str) -> dict[str, Any]:
 
 
 def read_list(text: str) -> list[str]:
-    """A JSON list, or items between commas."""
+    """Parse a JSON list, or items between commas."""
     if text.startswith("["):
         return [as_text(item) for item in read_json(text)]
     return [clean(item) for item in text.split(",") if item.strip()]
 
 
 def read_origins(text: str) -> list[str]:
-    """As a browser writes them in `Origin`: in lower case, with no usual port and no last slash."""
+    """Parse origins into a browser's form: lower case, no default port, no trailing slash."""
     origins = [item.lower().rstrip("/") for item in read_list(text)]
     if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin) for origin in origins):
         raise ValueError("origins such as https://app.example.com or http://localhost:5173, or *")
@@ -89,7 +89,7 @@ _ADAPTER_FORMS = 'name=path pairs, or JSON such as [{"name": "sql", "path": "org
 
 
 def read_adapters(text: str) -> list[dict[str, Any]]:
-    """Each adapter as vLLM's JSON form, with at least `name` and `path`."""
+    """Parse adapters into vLLM's JSON form, each with at least `name` and `path`."""
     if text.startswith(("[", "{")):
         value = read_json(text)
         items = value if isinstance(value, list) else [value]
@@ -113,7 +113,7 @@ def _adapter(item: object) -> dict[str, Any]:
 
 
 def read_adapter_sources(text: str) -> tuple[str, ...]:
-    """Folders, which begin with one of `/.~`, and owners on the hub, also written `owner/*`."""
+    """Parse folders, which begin with one of `/.~`, and hub owners, also written `owner/*`."""
     sources = []
     for item in read_list(text):
         if item.startswith(("/", ".", "~")):

@@ -19,7 +19,7 @@ def repository_folder(cache: Path, ref: ModelRef) -> Path:
 
 
 def find_whole_copy(cache: Path, ref: ModelRef, verify: bool = False) -> Path | None:
-    """With `verify`, the weights are hashed too."""
+    """Find a complete, undamaged snapshot of `ref`. With `verify`, its weights are hashed too."""
     name = repository_folder(cache, ref).name
     try:
         # RunPod's model cache lower-cases its folders.
@@ -46,15 +46,15 @@ def _is_whole(snapshot: Path, ref: ModelRef, verify: bool) -> bool:
     small, weights = files.small_files(names), files.weight_files(ref, names, snapshot)
     cut_short = [name for name in weights if not files.is_whole(snapshot / name)]
 
-    def is_sound(name: str) -> bool:
-        return checksums.is_sound(snapshot, name, thorough=verify or name in cut_short)
+    def is_intact(name: str) -> bool:
+        return checksums.is_intact(snapshot, name, thorough=verify or name in cut_short)
 
     # Every file is looked at, so that a download knows all that it must fetch again.
     with ThreadPoolExecutor(_HASHED_AT_ONCE) as pool:
-        sound = list(pool.map(is_sound, small + weights))
+        intact = list(pool.map(is_intact, small + weights))
     has_tokenizer = files.has_tokenizer(present) or bool(files.verifier_of(snapshot))
     return (
-        all(sound)
+        all(intact)
         and not cut_short
         and not files.missing_config(ref, present)
         and (has_tokenizer or not ref.needs_tokenizer)
@@ -72,7 +72,7 @@ def _upstream_names(snapshot: Path) -> list[str]:
 
 
 def write_ref(snapshot: Path, ref: ModelRef, *, move: bool = True) -> None:
-    """Have `ref`'s revision lead to this snapshot. Without `move`, only if it leads nowhere yet."""
+    """Point `ref`'s revision at this snapshot. Without `move`, only if it points nowhere yet."""
     path = snapshot.parents[1] / "refs" / ref.hub_revision
     if not path.is_file() or (move and path.read_text().strip() != snapshot.name):
         storage.write_text(path, snapshot.name, snapshot.parents[1])

@@ -21,7 +21,7 @@ _LARGEST_ALWAYS_HASHED = 64 * 2**20
 
 
 class Checksum:
-    """An etag is the SHA-256 of a file in LFS, or the git id of one that is not."""
+    """Hashes a file to compare it with its etag: a SHA-256 in LFS, and otherwise a git id."""
 
     def __init__(self, etag: str, size: int) -> None:
         self._etag = etag
@@ -44,7 +44,7 @@ class Checksum:
                 self.update(piece)
 
     def matches(self) -> bool:
-        """A mirror's etag may be no hash at all, which leaves only the size to go by."""
+        """Whether the content matches. True where a mirror's etag is no hash at all."""
         return not self._digests or any(one.hexdigest() == self._etag for one in self._digests)
 
 
@@ -85,8 +85,8 @@ def has_receipt(snapshot: Path, name: str) -> bool:
         return False
 
 
-def is_sound(snapshot: Path, name: str, thorough: bool = False) -> bool:
-    """Small files are hashed each time, and weights when `thorough` or when they look wrong."""
+def is_intact(snapshot: Path, name: str, thorough: bool = False) -> bool:
+    """Whether a file is intact. Weights are hashed only when `thorough` or suspect."""
     path = snapshot / name
     if not path.is_file():
         return False
@@ -116,7 +116,7 @@ def _expected(snapshot: Path, name: str) -> tuple[str, int] | None:
 
 
 def _has_holes(path: Path) -> bool:
-    """Two downloads into one file leave these, in a cache that can be written to."""
+    """Whether a writable file is sparse, as after two downloads into one file."""
     with suppress(OSError), path.open("rb") as file:
         return os.access(path, os.W_OK) and file.seek(0, os.SEEK_HOLE) < path.stat().st_size
     return False

@@ -36,7 +36,7 @@ _TOKENIZERS = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.model.v
 
 
 def small_files(names: Collection[str]) -> list[str]:
-    """Configuration, tokenizer, templates and code: all that the pre-flight reads."""
+    """Pick what the pre-flight reads: configuration, tokenizer, templates and code."""
     paths = [PurePosixPath(name) for name in names]
     return [
         str(path)
@@ -148,13 +148,13 @@ def has_tokenizer(names: Collection[str]) -> bool:
 
 
 def list_folder(folder: Path) -> list[str]:
-    """As deep as weights lie. A link whose target is gone does not count."""
+    """List the files, as deep as weights lie. A broken link does not count."""
     paths = [*folder.glob("*"), *folder.glob("*/*"), *folder.glob("adapters/*/*")]
     return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 def is_whole(path: Path) -> bool:
-    """Shows up a copy that was cut short.
+    """Whether a file of weights has its full length.
 
     A safetensors file states its own length, and torch saves a zip, which ends in its index.
     """

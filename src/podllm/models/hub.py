@@ -54,7 +54,7 @@ class RemoteFile:
 
 
 def list_files(ref: ModelRef, patience: float = PATIENCE) -> tuple[str, list[str]]:
-    """The commit that its revision points at, and the names of its files."""
+    """Return the commit that its revision points at, and the names of its files."""
     if constants.HF_HUB_OFFLINE:
         raise StartupError(
             f"{ref} has no complete copy here, and HF_HUB_OFFLINE forbids fetching it. "
@@ -96,7 +96,7 @@ def tensor_shapes(ref: ModelRef, commit: str, name: str) -> dict[str, list[int]]
 
 
 def read_file(file: RemoteFile, offset: int) -> Generator[bytes, None, None]:
-    """Its bytes from `offset` on."""
+    """Stream its bytes from `offset` on, through Xet where that is offered."""
     if not file.xet or constants.HF_HUB_DISABLE_XET or not find_spec("hf_xet"):
         return _read_with_http(file, offset)
     from podllm.models import xet

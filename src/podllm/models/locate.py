@@ -27,7 +27,6 @@ _HUB_CACHE = "huggingface-cache/hub"
 _GGUF_NAME = re.compile(r".*\.gguf|[\w.-]+/[\w.-]+:(UD-)?(I?Q\d|B?F16|F32)\w*", re.IGNORECASE)
 # A path that only the workers have, a bucket, or one GGUF file of a repository.
 _CANNOT_BE_SIZED = re.compile(r"(/|s3://|gs://|az://).*|.*\.gguf|[\w.-]+/[\w.-]+:\w.*")
-_SIZING_PATIENCE = 330.0  # The hub counts calls in windows of five minutes.
 _AT_ONCE = 8
 
 
@@ -94,7 +93,7 @@ def locate_all(refs: Sequence[ModelRef], caches: CacheDirs) -> list[ResolvedMode
             return error
 
     def with_verifier(one: ModelRef) -> list[ResolvedModel | StartupError]:
-        """A speculators checkpoint becomes the draft model of the model that it names."""
+        """Find one. A speculators checkpoint becomes the draft of the model that it names."""
         found = attempt(one)
         if isinstance(found, StartupError) or one.role is not Role.MODEL:
             return [found]
@@ -132,7 +131,7 @@ def locate_metadata(ref: ModelRef, caches: CacheDirs) -> ResolvedModel:
         raise CannotSize(f"{ref} is neither a folder here nor a hub id, so it cannot be sized.")
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            discarded = replace(caches, targets=[Path(scratch)], patience=_SIZING_PATIENCE)
+            discarded = replace(caches, targets=[Path(scratch)])
             found = _in_caches(ref, caches) or _on_hub(ref, discarded, files.configs_and_indexes)
     if found.is_gguf:
         raise CannotSize(f"{ref} is in the GGUF format, which cannot be sized.")
@@ -212,7 +211,7 @@ def _read_config(ref: ModelRef, folder: Path) -> dict[str, Any]:
 
 
 def _is_loadable(ref: ModelRef, names: list[str], weights: list[str]) -> bool:
-    """False for GGUF, which is a plugin's business. Raises where a needed file is absent."""
+    """Raise where a needed file is absent. Return False for GGUF, which a plugin loads."""
     if not weights and files.needs_weights(ref) and any(n.endswith(".gguf") for n in names):
         return False
     if config := files.missing_config(ref, names):

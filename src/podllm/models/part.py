@@ -43,7 +43,7 @@ def own_part(blob: Path, is_done: Callable[[], bool]) -> Iterator[Path]:
 
 
 def _take_turn(blob: Path, part: Path) -> bool:
-    """Of two that ask at once, at least one sees the other's part and stands back."""
+    """Try to become the writer. Of two that try at once, at least one stands back."""
     part.write_bytes(b"")
     with suppress(FileNotFoundError):  # Another worker has just moved one.
         now = part.stat().st_mtime  # The volume's clock, which need not be this host's.

@@ -64,7 +64,7 @@ class Shape:
 
     @classmethod
     def read(cls, whole: ModelConfig) -> Self:
-        """Raises `ValueError` where the configuration does not say enough."""
+        """Read a config.json. Raises `ValueError` where it does not say enough."""
         config = _flatten(whole)
         family = str(config.get("model_type"))
         if family in _ATTENTION_FREE:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 
 def move(source: Path, target: Path) -> None:
-    """A reader of `target` never sees it shrink when another writer puts the same bytes there."""
+    """Rename, or else copy in place, so that a reader of `target` never sees it shrink."""
     try:
         source.replace(target)
     except OSError:
@@ -27,7 +27,7 @@ def move(source: Path, target: Path) -> None:
 
 
 def write_text(path: Path, text: str, scratch: Path) -> None:
-    """`scratch` is a folder on the same volume in which a stray file does no harm."""
+    """Write through a temporary file in `scratch`, which must be on the same volume."""
     path.parent.mkdir(parents=True, exist_ok=True)
     fresh = scratch / f".{os.urandom(8).hex()}"
     fresh.write_text(text)
@@ -52,6 +52,6 @@ def is_writable(folder: Path) -> bool:
 
 
 def free_bytes(folder: Path) -> float:
-    """Object storage has no capacity, and may report it as zero."""
+    """The free space. It is infinite on object storage, which may report a capacity of zero."""
     usage = shutil.disk_usage(folder)
     return usage.free if usage.total else math.inf

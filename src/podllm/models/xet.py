@@ -13,7 +13,7 @@ from podllm.system.patching import require
 
 
 def read_from(data: Any, size: int, offset: int) -> Generator[bytes, None, None]:
-    """`data` is the hub's `XetFileData`."""
+    """Stream the file from `offset` on. `data` is the hub's `XetFileData`."""
     hub: Any = utils
     require(
         "download through Xet (HF_HUB_DISABLE_XET=1 does without it)",

@@ -53,7 +53,7 @@ class Startup:
 
     @contextmanager
     def loaded(self, host_checked: Callable[[], None] = lambda: None) -> Iterator[JobService]:
-        """The service, not yet started. The deadline runs until `ready`."""
+        """Load the engine, and yield its unstarted service. The deadline runs until `ready`."""
         # Libraries may turn our SIGTERM exception into another error. Report it as a stop.
         with _stop_signals(), self._deadline:
             self._deadline.enter_context(self._clock.deadline(self.settings.startup_timeout))
@@ -73,7 +73,7 @@ class Startup:
     def running(
         self, host_checked: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[JobService, asyncio.Runner]]:
-        """The started service, and the event loop that it belongs to."""
+        """Load and start the service, and yield it with its event loop."""
         with (
             self.loaded(host_checked) as service,
             asyncio.Runner(loop_factory=new_event_loop) as loop,

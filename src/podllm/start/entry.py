@@ -47,7 +47,7 @@ def run(wrap: Wrap | None = None) -> None:
 
 
 def _print_result(text: str) -> None:
-    """Past `sys.stdout.write`, which under `LOG_FORMAT=json` would make a log entry of it."""
+    """Print it raw. With `LOG_FORMAT=json`, `sys.stdout.write` would make a log entry of it."""
     type(sys.stdout).write(sys.stdout, redact(text) + "\n")
 
 

@@ -37,7 +37,7 @@ def main() -> None:
 
 
 def private_channels(config: Config, folder: str) -> dict[str, str]:
-    """Left alone, vLLM's processes talk through /tmp, and PyTorch's listen on the network."""
+    """The variables that keep vLLM's sockets out of /tmp, and PyTorch's off the network."""
     channels = {"VLLM_RPC_BASE_PATH": folder}
     backends = map(config.text, ("distributed_executor_backend", "data_parallel_backend"))
     spans_machines = (

@@ -36,7 +36,7 @@ class StartMethod:
         os.environ[METHOD] = "spawn"
 
     def settle(self) -> None:
-        """Call just before the engine's process starts, once vLLM has made its own choice."""
+        """Make and log the final choice. Call it just before the engine's process starts."""
         if cuda_is_open():
             self.spawn("a library opened CUDA while vLLM prepared this model")
         if not may_fork():

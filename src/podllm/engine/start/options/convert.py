@@ -27,7 +27,7 @@ def is_choice(action: argparse.Action, text: str) -> bool:
 
 
 def convert(action: argparse.Action, given: RawSetting) -> Any:
-    """Raises `ValueError`, saying what is wanted."""
+    """Parse a setting for this option. Raises `ValueError`, saying what is wanted."""
     if action.nargs == 0:
         return read_boolean(given.text)
     if given.bare:
@@ -64,7 +64,7 @@ def _parse(action: argparse.Action, text: str) -> Any:
 
 
 def _kind(action: argparse.Action) -> type:
-    """vLLM wraps its types in closures, so they are told apart by what they make of a sample."""
+    """Find the option's type by parsing a sample, since vLLM wraps its types in closures."""
     for sample in ("{}", "1"):
         try:
             value = _parse(action, sample)

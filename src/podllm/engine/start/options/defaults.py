@@ -49,7 +49,7 @@ def apply_defaults(engine: EngineOptions) -> None:
 
 
 def _size_media_cache(engine: EngineOptions) -> None:
-    """The front end and the engine each keep a cache of this size."""
+    """Size the media cache by the memory limit. The front end and the engine each have one."""
     args = engine.args
     size = round(min(memory_limit() * _MEDIA_CACHE_SHARE / 2**30, _MEDIA_CACHE_GIGABYTES), 2)
     if args.mm_processor_cache_type == "shm":
@@ -77,7 +77,7 @@ def _suit_cpu(engine: EngineOptions) -> None:
 
 
 def use_local_paths(engine: EngineOptions, found: Sequence[ResolvedModel]) -> None:
-    """With folders in place of names, vLLM has no reason to call the hub."""
+    """Replace each hub id with its folder, so that vLLM has no reason to call the hub."""
     args = engine.args
     for resolved in (resolved for resolved in found if resolved.folder):
         role, name, path = resolved.ref.role, resolved.ref.name, resolved.path
@@ -117,12 +117,12 @@ def _use_draft(engine: EngineOptions, draft: ResolvedModel) -> None:
 
 
 def _can_prefetch(args: Namespace) -> bool:
-    """vLLM's multi-thread loader refuses to start with any strategy but its own."""
+    """False with vLLM's multi-thread loader, which refuses any strategy but its own."""
     return not args.model_loader_extra_config.get("enable_multithread_load")
 
 
 def _gains_from_prefetch(model: ResolvedModel, settings: Settings) -> bool:
-    """A network volume is slow at the scattered reads of a memory map, and quick at long ones."""
+    """Whether the weights fit in memory and are on a volume, where a memory map is slow."""
     base = settings.model_base_path
     on_volume = bool(base and Path(model.path).is_relative_to(Path(base).expanduser().absolute()))
     return on_volume and fits_in_page_cache(model.weights_bytes)

@@ -33,9 +33,9 @@ def _is_positive(value: Any) -> bool:
 
 
 def with_rope(overrides: dict[str, Any], changes: dict[str, Any], model: Any) -> dict[str, Any]:
-    """An override replaces all of `rope_parameters`, so it must repeat the model's own.
+    """Add the changes to `hf_overrides`. Raises `ValueError` where they cannot apply.
 
-    Raises `ValueError` where the changes cannot apply.
+    An override replaces all of `rope_parameters`, so it must repeat the model's own.
     """
     config = model.hf_text_config
     own = getattr(config, "rope_parameters", None)

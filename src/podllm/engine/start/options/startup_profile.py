@@ -28,7 +28,7 @@ def apply_profile(engine: EngineOptions, config: Any, model: ResolvedModel) -> N
 
 
 def _can_stream(engine: EngineOptions, config: Any, model: ResolvedModel) -> bool:
-    """The streamer reads every .safetensors file of one folder, and nothing else."""
+    """Whether Run:ai's streamer fits. It reads a folder's every .safetensors file, and no other."""
     present = {file.name for file in Path(model.path).glob("*.safetensors")}
     return bool(
         find_spec("runai_model_streamer")
@@ -44,7 +44,7 @@ def _can_stream(engine: EngineOptions, config: Any, model: ResolvedModel) -> boo
 
 
 def chooses_graph_sizes(args: Namespace) -> bool:
-    """Whether the operator's options do. Ask before vLLM fills in its own."""
+    """Whether the operator chose the graph sizes. Ask before vLLM fills in its own."""
     compilation = args.compilation_config
     return bool(
         args.cudagraph_capture_sizes

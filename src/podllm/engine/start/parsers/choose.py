@@ -53,7 +53,7 @@ def choose_parsers(engine: EngineOptions, config: Any, model: ResolvedModel) -> 
 
 
 def _find(wanted: Parsers, args: Any, config: Any) -> Parsers:
-    """The tokenizer loads here, and the engine reuses it."""
+    """Load the tokenizer, which the engine reuses, and detect the parsers."""
     if config.runner_type != "generate" or config.skip_tokenizer_init:
         return wanted.without_search("the model does not chat")
     tokenizer = cached_tokenizer_from_config(config)

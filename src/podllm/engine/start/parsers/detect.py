@@ -55,7 +55,7 @@ class ChatFormat:
 
 
 def detect(wanted: Parsers, chat: ChatFormat, tokenizer: Any) -> Parsers:
-    """This imports many parsers and runs the template, so call it in a child."""
+    """Find the parsers that are `AUTO`. It imports many, so call it in a child."""
     search = _Search(chat, tokenizer)
     tool, reasoning, shows_tools = wanted.tool, wanted.reasoning, search.shows_tools()
     if tool.name == AUTO:
@@ -85,7 +85,7 @@ class _Search:
         return bool(chat.built_in or (chat.template and self._template.shows_tools()))
 
     def can_pair(self, tool: str | None, reasoning: str | None) -> bool:
-        """As vLLM's start will ask. `hf` also needs its field in the `response_template`."""
+        """Whether vLLM accepts the pair. `hf` also needs its field in the `response_template`."""
         harmony = self._chat.built_in == HARMONY
         try:
             ParserManager.get_parser(
@@ -129,7 +129,7 @@ class _Search:
             yield Choice(_DECLARED, "the tokenizer declares a response_template")
 
     def _in_order(self, names: Iterable[str], usual: Sequence[str]) -> list[str]:
-        """A parser that is named after the model's type knows its habits, so it goes first."""
+        """Rank the parsers: first one named after the model's type, then the usual ones."""
         family = _letters(self._chat.model_type)
 
         def rank(name: str) -> tuple[bool, int, str]:

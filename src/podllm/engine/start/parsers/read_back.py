@@ -17,7 +17,7 @@ from podllm.engine.start.parsers.samples import (
     QUESTION,
     THOUGHT,
     TOOLS,
-    Sample,
+    SampleTurn,
 )
 
 _THOUGHT_TAGS = re.compile(r"</?[\w:]*think\w*>")
@@ -33,12 +33,12 @@ class _Reading:
 
 @dataclass(frozen=True)
 class Reader:
-    """A parser that raises, as many do on another family's tokenizer, has not read the sample."""
+    """Tries parsers on samples. One that raises, as on another family's tokenizer, has failed."""
 
     tokenizer: Any
     end_tokens: Collection[int]
 
-    def left_of_call(self, parser: str, sample: Sample) -> str | None:
+    def left_of_call(self, parser: str, sample: SampleTurn) -> str | None:
         """The markup that it leaves in the content, or `None` if it does not read the call."""
         left = ""
         try:
@@ -50,7 +50,7 @@ class Reader:
             return None
         return left
 
-    def reads_answer(self, parser: str, sample: Sample) -> bool:
+    def reads_answer(self, parser: str, sample: SampleTurn) -> bool:
         """Whether it sets the sample's thought apart, if it has one, and nothing else."""
         wanted = (THOUGHT if THOUGHT in sample.output else "", ANSWER)
         try:
@@ -62,7 +62,7 @@ class Reader:
             return False
 
     def _readings(
-        self, tool: str | None, reasoning: str | None, sample: Sample
+        self, tool: str | None, reasoning: str | None, sample: SampleTurn
     ) -> Iterator[_Reading]:
         kind: Any = ParserManager.get_parser(tool, reasoning, enable_auto_tools=True)
         body: dict[str, Any] = {"messages": [{"role": "user", "content": QUESTION}]}

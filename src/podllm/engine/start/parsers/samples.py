@@ -38,7 +38,7 @@ _THINKING_TAG = re.compile(r"</?((?:\w+:)?think(?:ing)?)>")
 
 
 @dataclass(frozen=True)
-class Sample:
+class SampleTurn:
     """One turn: the prompt, and the text that the model writes after it."""
 
     prompt: str
@@ -56,14 +56,14 @@ class Template:
     values: dict[str, Any]
 
     def shows_tools(self) -> bool:
-        """A template that fails on these chats may not on a caller's, so it counts as showing."""
+        """Whether it renders tools. True if it fails here, since it may not on a caller's chat."""
         system = {"role": "system", "content": "Be brief."}
         prompts = self._render(TOOLS, {}), self._render(TOOLS, {}, before=system)
         return not any(prompts) or any(FUNCTION in prompt for prompt in prompts)
 
-    def calls(self) -> list[Sample]:
-        """Templates want a call's parts in different forms, so there may be several."""
-        samples: list[Sample] = []
+    def calls(self) -> list[SampleTurn]:
+        """Render a tool call in each form that the template accepts."""
+        samples: list[SampleTurn] = []
         forms = itertools.product(_CALL_IDS, (ARGUMENTS, json.dumps(ARGUMENTS)), ("", None))
         for call_id, arguments, content in forms:
             reply = {"content": content, "tool_calls": [_call(call_id, arguments)]}
@@ -73,10 +73,10 @@ class Template:
         prompt = self._render(TOOLS, {})
         if not samples and _TOLD_FORMAT.search(prompt):
             said = json.dumps({"name": FUNCTION, "arguments": ARGUMENTS})
-            return [Sample(prompt, f"<tool_call>\n{said}\n</tool_call>", self.values)]
+            return [SampleTurn(prompt, f"<tool_call>\n{said}\n</tool_call>", self.values)]
         return samples
 
-    def thoughts_and_answers(self) -> tuple[list[Sample], list[Sample]]:
+    def thoughts_and_answers(self) -> tuple[list[SampleTurn], list[SampleTurn]]:
         """Turns that think and then answer, and turns that only answer, in each mode it has."""
         default = self._render(None, {})
         for switch in _THINKING_SWITCHES:
@@ -94,7 +94,7 @@ class Template:
         off = thought.values | dict.fromkeys(_THINKING_SWITCHES, False)
         return [thought, replace(thought, values=off)], []
 
-    def _thought(self, values: dict[str, Any]) -> Sample | None:
+    def _thought(self, values: dict[str, Any]) -> SampleTurn | None:
         reply: dict[str, Any] = {"content": ANSWER} | dict.fromkeys(_THOUGHT_FIELDS, THOUGHT)
         sample = self._sample(None, values, reply)
         if THOUGHT in sample.output and ANSWER in sample.output:
@@ -110,12 +110,12 @@ class Template:
             return None
         start, end = f"<{tag[1]}>", f"</{tag[1]}>"
         start = "" if sample.prompt.rstrip().endswith(start) else start
-        return Sample(sample.prompt, start + THOUGHT + end + ANSWER, sample.values)
+        return SampleTurn(sample.prompt, start + THOUGHT + end + ANSWER, sample.values)
 
-    def _answer(self, values: dict[str, Any]) -> Sample:
-        return Sample(self._render(None, values), ANSWER, self.values | values)
+    def _answer(self, values: dict[str, Any]) -> SampleTurn:
+        return SampleTurn(self._render(None, values), ANSWER, self.values | values)
 
-    def _sample(self, tools: Any, values: dict[str, Any], reply: dict[str, Any]) -> Sample:
+    def _sample(self, tools: Any, values: dict[str, Any], reply: dict[str, Any]) -> SampleTurn:
         prompt = self._render(tools, values)
         whole = self._render(tools, values, reply={"role": "assistant", **reply})
         shared = [prompt, whole]
@@ -123,7 +123,7 @@ class Template:
             plain = {"role": "assistant", "content": ANSWER}
             shared.append(self._render(tools, values, reply=plain))
         start = len(os.path.commonprefix(shared))  # noqa: RUF071
-        return Sample(prompt, whole[start:], self.values | values)
+        return SampleTurn(prompt, whole[start:], self.values | values)
 
     def _render(
         self, tools: Any, values: dict[str, Any], *, before: Any = None, reply: Any = None

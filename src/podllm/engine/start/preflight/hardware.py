@@ -25,7 +25,7 @@ def visible_gpus() -> int:
 
 
 def fit_gpus(engine: EngineOptions, model: Any, gpus: int, *, here: bool) -> None:
-    """`here` is false where the model will run on another machine, whose GPUs are unknown."""
+    """Choose or check the tensor-parallel size. Without `here`, too few GPUs only warn."""
     args, source = engine.args, engine.source("tensor_parallel_size")
     gpus = min(gpus, len(args.device_ids)) if args.device_ids else gpus
     local_replicas = args.data_parallel_size_local or args.data_parallel_size
