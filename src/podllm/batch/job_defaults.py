@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from podllm.batch.reading.records import Row
+from podllm.client.packing import sampling_of
 from podllm.client.sampling_params import not_overridden
 from podllm.client.schema import Schema
+from podllm.errors import InvalidRequest
 from podllm.fields.casts import OBJECT
 
 _CHAT = "/v1/chat/completions"
@@ -24,6 +27,20 @@ class JobDefaults:
     schema: Schema | None = None
     embedding: dict[str, Any] | None = None
     """With `--embed`, the fields for the route's body."""
+
+    def job(self, row: Row) -> dict[str, Any]:
+        """Make a row's job, or raise why it cannot be sent."""
+        if row.problem:
+            raise InvalidRequest(f"{row.place}: {row.problem}")
+        if row.is_request:
+            return self.request_job(row.fields)
+        if self.embedding is not None and (own := sorted(row.fields.keys() - {"prompt"})):
+            cause = f"{own[0]} is an option, which --embed cannot apply to one row"
+            raise InvalidRequest(f"{row.place}: {cause}. Use --column to keep it.")
+        job = self.native_job(row.fields)
+        if row.follow_ups and ((asked := sampling_of(job)).n > 1 or not asked.detokenize):
+            raise InvalidRequest("A row of several turns needs n of 1, and detokenize.", "n")
+        return job
 
     def native_job(self, row_fields: Mapping[str, Any]) -> dict[str, Any]:
         job = {**self.fields, **_given(row_fields)}

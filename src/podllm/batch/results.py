@@ -7,7 +7,7 @@ from typing import Any
 from podllm.batch.reading.records import Row
 from podllm.batch.reading.template import as_text
 from podllm.client.results import Answer
-from podllm.errors import PodllmError
+from podllm.fields.casts import FLAG
 
 _TOKEN_FIELDS = ("token_ids", "logprobs", "top_logprobs")
 _PARSED_FIELDS = ("parsed", "reasoning", "content", "tool_calls", "turn_outputs")
@@ -26,8 +26,23 @@ class Result:
     """Those generated, or embedded."""
 
 
-def native_result(row: Row, answer: Answer, *, decoded: bool, with_token_ids: bool) -> Result:
-    choices = answer.choices
+def to_result(row: Row, job: dict[str, Any], answer: Answer, embeds: bool) -> Result:
+    if row.is_request:
+        return _request_result(row, answer)
+    if answer.error:
+        fields = answer.error.body()
+    else:
+        fields = {"embedding": answer.choices[0]} if embeds else _generated_fields(job, answer)
+    metadata = {} if row.metadata == {} else {"metadata": row.metadata}
+    body = {"index": row.index, "id": row.id, "input": row.input, **fields, **metadata}
+    tokens = 0 if answer.error else answer.usage["input" if embeds else "output"]
+    return Result(row.position, body, bool(answer.error), tokens)
+
+
+def _generated_fields(job: dict[str, Any], answer: Answer) -> dict[str, Any]:
+    choices, asked = answer.choices, {**job, **job["sampling_params"]}
+    decoded = FLAG.read("detokenize", asked.get("detokenize", True))
+    with_token_ids = FLAG.read("return_token_ids", asked.get("return_token_ids", False))
     fields = {
         "output": [choice["text" if decoded else "token_ids"] for choice in choices],
         "finish_reason": [choice["finish_reason"] for choice in choices],
@@ -37,40 +52,22 @@ def native_result(row: Row, answer: Answer, *, decoded: bool, with_token_ids: bo
     for name in (*(_TOKEN_FIELDS if with_tokens else ()), *_PARSED_FIELDS):
         if any(name in choice for choice in choices):
             fields[name] = [choice.get(name) for choice in choices]
-    fields |= {name: choices[0][name] for name in PER_ROW_EXTRAS if name in choices[0]}
-    return Result(row.position, _native_body(row, fields), False, answer.usage["output"])
+    return fields | {name: choices[0][name] for name in PER_ROW_EXTRAS if name in choices[0]}
 
 
-def embedding_result(row: Row, answer: Answer) -> Result:
-    return Result(row.position, _native_body(row, answer.choices[0]), False, answer.usage["input"])
-
-
-def request_result(row: Row, body: Any) -> Result:
-    usage = (body.get("usage") if isinstance(body, dict) else None) or {}
-    tokens = usage.get("completion_tokens") or usage.get("output_tokens") or 0
-    return Result(row.position, _request_body(row, 200, body, None), False, tokens)
-
-
-def failed_result(row: Row, error: PodllmError) -> Result:
-    if not row.is_request:
-        return Result(row.position, _native_body(row, error.body()), True)
-    summary = {"code": error.type, "message": error.message}
-    return Result(row.position, _request_body(row, error.code, error.body(), summary), True)
-
-
-def _native_body(row: Row, fields: dict[str, Any]) -> dict[str, Any]:
-    metadata = {} if row.metadata == {} else {"metadata": row.metadata}
-    return {"index": row.index, "id": row.id, "input": row.input, **fields, **metadata}
-
-
-def _request_body(row: Row, status: int, body: Any, error: Any) -> dict[str, Any]:
-    response = {"status_code": status, "request_id": f"req_{row.index}", "body": body}
-    return {
+def _request_result(row: Row, answer: Answer) -> Result:
+    """Make a line of OpenAI's batch output."""
+    error = answer.error
+    status, body = (error.code, error.body()) if error else (200, answer.choices[0])
+    line = {
         "id": f"batch_req_{row.index}",
         "custom_id": row.id,
-        "response": response,
-        "error": error,
+        "response": {"status_code": status, "request_id": f"req_{row.index}", "body": body},
+        "error": error and {"code": error.type, "message": error.message},
     }
+    usage = (body.get("usage") if isinstance(body, dict) else None) or {}
+    tokens = usage.get("completion_tokens") or usage.get("output_tokens") or 0
+    return Result(row.position, line, bool(error), tokens)
 
 
 class OutdatedResults:

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from podllm.client.generating import TOOL_OPTIONS, with_system
-from podllm.client.packing import sampling_of
+from podllm.client import routes
+from podllm.client.generating import with_system
+from podllm.client.packing import TOOL_OPTIONS, sampling_of
 from podllm.client.sampling_params import not_overridden, read_config
 from podllm.client.schema import Schema
 from podllm.errors import InvalidRequest, StartupError
@@ -67,7 +68,7 @@ class GeneratorRequest:
         options = _known(given, {*CALL_OPTIONS, "generation_config"})
         timeout = _take_timeout(options)
         schema = Schema.read(options.pop("schema")) if "schema" in options else None
-        prompts = sent = _as_list(field, prompts)
+        prompts = sent = _as_list(field, prompts, int if field == "prompt" else Mapping)[0]
         if system := options.pop("system", None):
             system, field = TEXT.read("system", system), "messages"
             # What is no prompt stays as it is, to fail alone.
@@ -104,33 +105,25 @@ class GeneratorRequest:
 class RouteRequest:
     """A call that generates nothing: its items, and the fields for the route's body."""
 
+    route: routes.Route
     items: list[Any]
     options: dict[str, Any]
     timeout: float | None
     single: bool
-    """Whether one item was given, and not a list."""
+    """Whether to return one value, and not a list of one."""
 
     @classmethod
-    def read(
-        cls, name: str, items: Any, given: Mapping[str, Any], known: Collection[str], of: type = str
-    ) -> Self:
-        """An item is a text, or else a list `of` token ids or messages."""
-        options = _known(given, {*known, "model", "timeout"})
-        timeout = _take_timeout(options)
-        _refuse_table(name, items)
-        items = _plain(items)
-        if isinstance(items, bytes | Mapping | set) or not isinstance(items, Iterable):
-            raise InvalidRequest(f"{name} must be a list, got {type(items).__name__}.", name)
-        listed = items if isinstance(items, str) else [_plain(item) for item in items]
-        single = isinstance(listed, str) or (of is not str and _starts_with(listed, of))
-        found = [listed] if single else list(listed)
-        for position, item in enumerate(found):
-            if not isinstance(item, {str: str, int: list}.get(of, (str, list))):
-                wanted = "a list of token ids" if of is int else "a text"
-                raise InvalidRequest(
-                    f"{name}[{position}] must be {wanted}, got {show(item)}.", name
-                )
-        return cls(found, options, timeout, single)
+    def read(cls, route: routes.Route, name: str, given: Any, options: Mapping[str, Any]) -> Self:
+        options = _known(options, {*route.options, "model", "timeout"})
+        part = {routes.TOKENIZE: Mapping, routes.DETOKENIZE: int}.get(route)
+        items, single = _as_list(name, given, part)
+        kind = list if part is int else (str, list) if part else str
+        for position, item in enumerate(items):
+            if not isinstance(item, kind):
+                wanted = "a list of token ids" if part is int else "a text"
+                message = f"{name}[{position}] must be {wanted}, got {show(item)}."
+                raise InvalidRequest(message, name)
+        return cls(route, items, options, _take_timeout(options), single and bool(part))
 
 
 def _known(given: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
@@ -163,7 +156,7 @@ def _take_parameters(options: dict[str, Any]) -> Any:
 
 
 def _with_parameters(options: dict[str, Any], parameters: Any) -> dict[str, Any]:
-    """A configuration object is full of defaults, so keywords win over it."""
+    """Add `sampling_params`. A configuration object is full of defaults, so keywords win."""
     if isinstance(parameters, Mapping):
         parameters = {name: _plain(value) for name, value in parameters.items()}
     elif not isinstance(parameters, str | None):
@@ -178,37 +171,29 @@ def field_for(prompt: Any) -> str:
     return "messages" if isinstance(prompt, Mapping) else "prompt"
 
 
-def _as_list(field: str, prompts: Any) -> list[Any]:
-    """A single prompt, list of token ids or conversation counts as a list of one."""
-    _refuse_table(field, prompts)
-    prompts = _plain(prompts)
-    if isinstance(prompts, str) and field == "prompt":
-        return [prompts]
-    if isinstance(prompts, str | bytes | Mapping | set) or not isinstance(prompts, Iterable):
-        wanted = "a text, a list of token ids" if field == "prompt" else "a list of messages"
+def _as_list(name: str, given: Any, part: type | None) -> tuple[list[Any], bool]:
+    """Return a list of items, and whether just one was given: a text, or a list of `part`."""
+    if hasattr(given, "columns") or hasattr(given, "column_names"):
         raise InvalidRequest(
-            f"{field} must be {wanted}, or a list of those, got {type(prompts).__name__}.", field
-        )
-    items = [_plain(item) for item in prompts]
-    return [items] if _starts_with(items, int if field == "prompt" else Mapping) else items
-
-
-def _starts_with(items: list[Any], kind: type) -> bool:
-    return bool(items) and isinstance(items[0], kind)
-
-
-def _refuse_table(name: str, value: Any) -> None:
-    """Going through a table gives its columns' names, or its rows."""
-    if hasattr(value, "columns") or hasattr(value, "column_names"):
-        raise InvalidRequest(
-            f'{name} is a {type(value).__name__}. Give one of its columns, as table["title"], '
+            f'{name} is a {type(given).__name__}. Give one of its columns, as table["title"], '
             "or build a list of texts from several.",
             name,
         )
+    given = _plain(given)
+    if isinstance(given, str) and name != "messages":
+        return [given], True
+    if isinstance(given, str | bytes | Mapping | set) or not isinstance(given, Iterable):
+        wanted = {
+            "prompt": "a text, a list of token ids, or a list of those",
+            "messages": "a list of messages, or a list of those",
+        }.get(name, "a list")
+        raise InvalidRequest(f"{name} must be {wanted}, got {type(given).__name__}.", name)
+    items = [_plain(item) for item in given]
+    return ([items], True) if part and items and isinstance(items[0], part) else (items, False)
 
 
 def _plain(value: Any) -> Any:
-    """Tuples, and the arrays and numbers of NumPy, pandas and torch, as JSON knows them."""
+    """Convert a tuple, or an array or number of NumPy, pandas or torch, to JSON's types."""
     if hasattr(value, "tolist"):
         return value.tolist()
     return list(value) if isinstance(value, tuple) else value

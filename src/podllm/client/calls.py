@@ -3,16 +3,13 @@
 import asyncio
 import sys
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
-from functools import partial
 from typing import Any
 
 from podllm.client.arguments import GeneratorRequest, RouteRequest
-from podllm.client.connection import Connection
-from podllm.client.generating import generate_answers
-from podllm.client.results import Answer, Sample, Stats, Usage, no_usage
-from podllm.client.routes import Report
+from podllm.client.connection import Connection, Report
+from podllm.client.results import Answer, Sample, Stats, Usage, no_usage, to_samples
 from podllm.errors import InvalidRequest, ServerError
 
 _LONG_LIST = 16
@@ -35,19 +32,27 @@ class Calls:
         if on_error not in ("raise", "return"):
             message = f"on_error must be 'raise' or 'return', got {on_error!r}."
             raise InvalidRequest(message, "on_error")
-        work = partial(generate_answers, self._connection, request.rows, request.schema)
-        answers = await self._gather(work, len(request.rows), request.timeout, on_error)
+        async with self._call(len(request.rows), request.timeout, on_error) as report:
+            answers = await self._connection.answer(
+                request.rows, on_answer=report, schema=request.schema
+            )
         samples, before = [], 0
         for place, (answer, sampling) in enumerate(zip(answers, request.samplings, strict=True)):
-            samples.append(Sample.all_of(answer, place, sampling.n, before))
+            samples.append(to_samples(answer, place, sampling.n, before))
             before += len(samples[-1])
         return samples
 
-    async def ask(self, route: Callable[..., Awaitable[None]], request: RouteRequest) -> list[Any]:
-        """What one of the functions in `routes` gives for each item."""
-        work = partial(route, self._connection, request.items, request.options)
-        answers = await self._gather(work, len(request.items), request.timeout, "raise")
-        return [value for answer in answers for value in answer.choices[0].values()]
+    async def ask(self, request: RouteRequest) -> Any:
+        """Return the route's value for each item, or only the value where one item was given."""
+        values = [None] * len(request.items)
+        async with self._call(len(values), request.timeout, "raise") as report:
+
+            def keep(position: int, answer: Answer) -> None:
+                report(position, answer)
+                (values[position],) = answer.choices
+
+            await self._connection.send(request.route.packs(request.items, request.options), keep)
+        return values[0] if request.single else values
 
     async def stream(self, request: GeneratorRequest) -> AsyncGenerator[str, None]:
         began = time.monotonic()
@@ -55,35 +60,30 @@ class Calls:
             async with aclosing(self._connection.stream(request.rows[0], usage)) as pieces:
                 while True:
                     # Each piece is read in a task of its own, which one timeout cannot span.
-                    async with _within(request.timeout, began):
+                    async with _time_limit(request.timeout, began):
                         piece = await anext(pieces, None)
                     if piece is None:
                         return
                     yield piece
 
-    async def _gather(
-        self,
-        work: Callable[[Report], Awaitable[None]],
-        count: int,
-        timeout: float | None,
-        on_error: str,
-    ) -> list[Answer]:
-        answers: dict[int, Answer] = {}
+    @asynccontextmanager
+    async def _call(
+        self, count: int, timeout: float | None, on_error: str
+    ) -> AsyncIterator[Report]:
+        """Count, time and show a call of `count` rows. Yield what hears of their answers."""
         with self._counted() as usage, _progress_bar(count) as advance:
 
-            def note(position: int, answer: Answer) -> None:
+            def report(position: int, answer: Answer) -> None:
                 usage["input"] += answer.usage["input"]
                 usage["output"] += answer.usage["output"]
                 if answer.error and on_error == "raise":
                     if count > 1:
                         answer.error.add_note(f"It is the prompt at position {position}.")
                     raise answer.error
-                answers[position] = answer
                 advance()
 
-            async with _within(timeout, time.monotonic()):
-                await work(note)
-        return [answers[position] for position in range(count)]
+            async with _time_limit(timeout, time.monotonic()):
+                yield report
 
     @contextmanager
     def _counted(self) -> Iterator[Usage]:
@@ -91,11 +91,16 @@ class Calls:
         try:
             yield usage
         finally:
-            self.stats = self.stats.plus_call(usage, time.monotonic() - began)
+            self.stats = Stats(
+                self.stats.calls + 1,
+                self.stats.input_tokens + usage["input"],
+                self.stats.output_tokens + usage["output"],
+                self.stats.seconds + time.monotonic() - began,
+            )
 
 
 @asynccontextmanager
-async def _within(seconds: float | None, since: float) -> AsyncIterator[None]:
+async def _time_limit(seconds: float | None, since: float) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(seconds and since + seconds - time.monotonic()) as limit:
             yield

@@ -1,4 +1,4 @@
-"""Sees cancels through, and names the jobs that may still be running at a cost."""
+"""Cancels jobs, and names the jobs that may still be running at a cost."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ class Cancels:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._running: set[asyncio.Task[None]] = set()
-        self._left: set[JobAddress] = set()
+        self._uncancelled: set[JobAddress] = set()
         self._last_success = 0.0
 
     def start(
@@ -43,10 +43,10 @@ class Cancels:
     ) -> asyncio.Task[None]:
         if not self._running:
             self._last_success = time.monotonic()
-        self._left.add(job)
-        task = asyncio.create_task(self._see_through(job, cancel))
+        self._uncancelled.add(job)
+        task = asyncio.create_task(self._cancel_with_deadline(job, cancel))
         self._running.add(task)
-        task.add_done_callback(self._forget)
+        task.add_done_callback(self._on_done)
         if is_paced and len(self._running) == rate_limits.CANCEL.calls:
             asyncio.get_running_loop().call_later(rate_limits.WINDOW / 10, self._explain_wait)
         return task
@@ -57,7 +57,7 @@ class Cancels:
 
     def report(self) -> None:
         """Log the jobs that are not cancelled, once, with commands that cancel them."""
-        left, self._left = list(self._left), set()
+        left, self._uncancelled = list(self._uncancelled), set()
         if not left or self._target.socket_path:  # A local engine's jobs end with it.
             return
         known = sorted((job.worker or "", job.id) for job in left if job.id)
@@ -77,7 +77,7 @@ class Cancels:
             )
         logger.warning("%s", "\n".join(lines))
 
-    async def _see_through(
+    async def _cancel_with_deadline(
         self, job: JobAddress, cancel: Callable[[], Coroutine[Any, Any, None]]
     ) -> None:
         attempt = asyncio.create_task(cancel())
@@ -91,10 +91,10 @@ class Cancels:
             return
         finally:
             attempt.cancel()
-        self._left.discard(job)
+        self._uncancelled.discard(job)
         self._last_success = time.monotonic()
 
-    def _forget(self, task: asyncio.Task[None]) -> None:
+    def _on_done(self, task: asyncio.Task[None]) -> None:
         self._running.discard(task)
         if not self._running:
             self.report()

@@ -6,17 +6,19 @@ A row's own error is returned. Any other (a dead engine, a wrong key, a failed s
 import asyncio
 import logging
 import os
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
-from typing import Any, Self, TypeVar
+from dataclasses import replace
+from itertools import count
+from typing import Any, Self
 
 from podllm.client.job import Job, JobFailed, text_pieces, worth_repeating
 from podllm.client.packing import ROWS_PER_JOB, Pack, encode, pack_rows
-from podllm.client.results import Answer, Usage, read_answers
+from podllm.client.results import Answer, Usage
+from podllm.client.schema import Schema
 from podllm.client.target import Target, find_target
 from podllm.client.transport import Transport
 from podllm.errors import InvalidRequest, PodllmError
-from podllm.system.retries import Backoff, CallFailed, with_retries
 from podllm.system.tasks import task_group
 
 logger = logging.getLogger(__name__)
@@ -28,8 +30,8 @@ _JOBS_PER_CALL = 64
 # Each open job holds a socket, and a process may often have just 1,024.
 _OPEN_JOBS = 512
 
-T = TypeVar("T")
-_Report = Callable[[int, Answer], None]
+Report = Callable[[int, Answer], None]
+"""Hears of each answer as it comes, with its position, and may raise to end the call."""
 
 
 class Connection:
@@ -49,67 +51,68 @@ class Connection:
         self,
         rows: Sequence[Mapping[str, Any]],
         rows_per_job: int = ROWS_PER_JOB,
-        on_answer: _Report | None = None,
+        on_answer: Report = lambda *_: None,
+        schema: Schema | None = None,
     ) -> list[Answer]:
-        """Answer native job inputs of one prompt or conversation each, in order.
-
-        `on_answer` hears of each as it comes, with its position, and may raise to end the call.
-        """
+        """Answer native job inputs of one prompt or conversation each, in order."""
         answers: dict[int, Answer] = {}
 
         def report(position: int, answer: Answer) -> None:
-            answers[position] = answer
-            if on_answer:
-                on_answer(position, answer)
+            answers[position] = schema.parse(answer) if schema else answer
+            on_answer(position, answers[position])
 
-        packs, refused = pack_rows(rows, rows_per_job)
+        packs, refused = pack_rows(rows, rows_per_job, schema)
         for position, error in refused.items():
             report(position, Answer(error=error))
+        await self.send(packs, report)
+        return [answers[position] for position in range(len(rows))]
+
+    async def send(self, packs: Iterable[Pack], report: Report) -> None:
+        """Run a bounded number of packs at once, earliest first, until every row is reported."""
         window = asyncio.Semaphore(_JOBS_PER_CALL)
 
+        async def start(pack: Pack) -> None:
+            await window.acquire()
+            tasks.create_task(work(pack))
+
         async def work(pack: Pack) -> None:
-            async with window:
-                # A first half keeps its place, so a refusal of every row is reported early.
-                while halves := await self._answer_pack(pack, report):
-                    pack, second = halves
-                    tasks.create_task(work(second))
+            # A first half keeps its place, so a refusal of every row is reported early.
+            while left := await self._attempt(pack, report):
+                pack = left[0]
+                for second_half in left[1:]:
+                    tasks.create_task(start(second_half))
+            window.release()
 
         async with task_group() as tasks:
             for pack in packs:
-                tasks.create_task(work(pack))
-        return [answers[position] for position in range(len(rows))]
+                await start(pack)
 
     async def run(self, job_input: Mapping[str, Any]) -> list[Any] | PodllmError:
         """Run one job as it is given, and return its output or its own error."""
-        try:
-            return await self._resubmitting(lambda: self._run_once(job_input))
-        except JobFailed as failure:
-            return failure.error
+        answers: dict[int, Answer] = {}
+        pack = Pack(lambda _: job_input, lambda output, _: [Answer(output)], [(0, None)])
+        await self.send([pack], answers.__setitem__)
+        return answers[0].error or answers[0].choices
 
     async def stream(self, job_input: Mapping[str, Any], usage: Usage) -> AsyncGenerator[str, None]:
         """Yield one prompt's text as it comes, and keep `usage` current. Every error is raised."""
         streamed = {**job_input, "stream": True, "use_openai_format": False}
-
-        async def read() -> AsyncGenerator[str, None]:
-            async with (
-                self._open(streamed) as job,
-                aclosing(text_pieces(job, usage, self._warn)) as pieces,
-            ):
-                async for piece in pieces:
-                    yield piece
-
-        async def begin() -> tuple[AsyncGenerator[str, None], str | None]:
-            return (pieces := read()), await anext(pieces, None)
-
-        try:
-            # Only until the first piece: a new job would not continue text that has been read.
-            pieces, piece = await self._resubmitting(begin)
-            async with aclosing(pieces):
-                while piece is not None:
-                    yield piece
-                    piece = await anext(pieces, None)
-        except JobFailed as failure:
-            raise failure.error from None
+        has_begun = False
+        for failures in count():
+            try:
+                async with (
+                    self._open(streamed) as job,
+                    aclosing(text_pieces(job, usage, self._warn)) as pieces,
+                ):
+                    async for piece in pieces:
+                        has_begun = True
+                        yield piece
+                return
+            except JobFailed as failure:
+                # A new job would not continue text that has been read.
+                if has_begun or not await self._may_retry(failures, failure.error):
+                    raise failure.error from None
+            await asyncio.sleep(RETRY_PAUSES[failures])
 
     async def close(self) -> None:
         """Cancel the jobs that are still open."""
@@ -128,51 +131,33 @@ class Connection:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _answer_pack(self, pack: Pack, report: _Report) -> list[Pack]:
-        """Report every row, or return in halves those that are too much for one job."""
-        backoff = Backoff(RETRY_PAUSES, failures=pack.failures)
-
-        async def attempt() -> list[Pack]:
-            try:
-                output = await self._run_once(pack.job_input())
-            except JobFailed as failure:
-                # It was too large or too slow, or one of its rows brings it down.
-                if len(pack.rows) > 1 and (pack.failures or not worth_repeating(failure.error)):
-                    return pack.halves()
-                answers = [Answer(error=failure.error) for _ in pack.rows]
-            else:
-                answers = read_answers(output, len(pack.rows))
+    async def _attempt(self, pack: Pack, report: Report) -> list[Pack]:
+        """Run a pack's job once. Report the rows that are settled, and return packs of the rest."""
+        rows = pack.rows
+        try:
+            async with self._slots, self._open(pack.job_input()) as job:
+                output = await job.result()
+        except JobFailed as failure:
+            # It was too large or too slow, or a row brings it down. No row causes a 404.
+            is_lasting = pack.failures or not worth_repeating(failure.error)
+            if (middle := len(rows) // 2) and is_lasting and failure.error.code != 404:
+                return [replace(pack, rows=rows[:middle]), replace(pack, rows=rows[middle:])]
+            answers = [Answer(error=failure.error) for _ in rows]
+        else:
+            answers = pack.read(output, len(rows))
+            if output and isinstance(output[-1], dict):
                 self._warn(output[-1])
-            retry = await self._may_retry(backoff, *(answer.error for answer in answers))
-            left = []
-            for row, answer in zip(pack.rows, answers, strict=True):
-                if retry and worth_repeating(answer.error):
-                    left.append(row)
-                else:
-                    report(row[0], answer)
-            if left:
-                pack.rows, pack.failures = left, pack.failures + 1
-                raise CallFailed("server error")
+        retry = await self._may_retry(pack.failures, *(answer.error for answer in answers))
+        left = []
+        for row, answer in zip(rows, answers, strict=True):
+            if retry and worth_repeating(answer.error):
+                left.append(row)
+            else:
+                report(row[0], answer)
+        if not left:
             return []
-
-        return await with_retries(attempt, backoff)
-
-    async def _resubmitting(self, run_job: Callable[[], Awaitable[T]]) -> T:
-        backoff = Backoff(RETRY_PAUSES)
-
-        async def attempt() -> T:
-            try:
-                return await run_job()
-            except JobFailed as failure:
-                if await self._may_retry(backoff, failure.error):
-                    raise CallFailed(failure.error.message) from None
-                raise
-
-        return await with_retries(attempt, backoff)
-
-    async def _run_once(self, job_input: Mapping[str, Any]) -> list[Any]:
-        async with self._slots, self._open(job_input) as job:
-            return await job.result()
+        await asyncio.sleep(RETRY_PAUSES[pack.failures])
+        return [replace(pack, rows=left, failures=pack.failures + 1)]
 
     @asynccontextmanager
     async def _open(self, job_input: Mapping[str, Any]) -> AsyncIterator[Job]:
@@ -188,14 +173,14 @@ class Connection:
         finally:
             self._jobs.discard(job)
 
-    async def _may_retry(self, backoff: Backoff, *errors: PodllmError | None) -> bool:
+    async def _may_retry(self, failures: int, *errors: PodllmError | None) -> bool:
         """Whether another try is left, and might cure any of these."""
         if not any(map(worth_repeating, errors)):
             return False
         if self._transport.target.socket_path:
             # A dying engine fails every job. This raises its cause, so that no row is blamed.
             await self._transport.fetch("GET", "/ping")
-        return not backoff.is_last_try
+        return failures < len(RETRY_PAUSES)
 
     def _warn(self, chunk: Mapping[str, Any]) -> None:
         for warning in chunk.get("warnings", ()):
@@ -205,5 +190,5 @@ class Connection:
 
 
 def connect(endpoint: str, api_key: str | None = None) -> Connection:
-    """A connection to an endpoint's id or URL. Nothing is sent yet."""
+    """Make a connection to an endpoint's id or URL. Nothing is sent yet."""
     return Connection(find_target(endpoint, api_key, os.environ))

@@ -6,13 +6,13 @@ import weakref
 from collections import abc
 from typing import Any, Literal, Self
 
-from podllm.client import routes
 from podllm.client.arguments import GeneratorRequest, RouteRequest, engine_options, field_for
 from podllm.client.background import Background
 from podllm.client.calls import Calls
 from podllm.client.connection import Connection, connect
 from podllm.client.local import LocalEngine
 from podllm.client.results import Sample, Stats
+from podllm.client.routes import DETOKENIZE, EMBED, RERANK, TOKENIZE, Route
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import TEXT
 from podllm.jobs.wrap import Wrap
@@ -74,9 +74,8 @@ class Generator:
         **options: Any,
     ) -> list[list[Sample]]:
         """Continue each prompt. The result is `samples[prompt][sample]`."""
-        options["sampling_params"] = sampling_params
-        request = GeneratorRequest.read("prompt", prompts, options)
-        return self._background.run(self._calls.answer(request, on_error))
+        work = self._answer("prompt", prompts, sampling_params, on_error, options)
+        return self._background.run(work)
 
     def chat(
         self,
@@ -87,9 +86,8 @@ class Generator:
         **options: Any,
     ) -> list[list[Sample]]:
         """Answer each conversation. The result is `samples[conversation][sample]`."""
-        options["sampling_params"] = sampling_params
-        request = GeneratorRequest.read("messages", conversations, options)
-        return self._background.run(self._calls.answer(request, on_error))
+        work = self._answer("messages", conversations, sampling_params, on_error, options)
+        return self._background.run(work)
 
     def stream(
         self, prompt: Prompt | Conversation, **options: Any
@@ -98,20 +96,20 @@ class Generator:
         return self._relay(self._pieces(prompt, options))
 
     def embed(self, texts: Texts, **options: Any) -> list[list[float]]:
-        """A vector for each text, from an embedding model."""
-        return self._background.run(self._embed(texts, options))
+        """Return a vector for each text, from an embedding model."""
+        return self._background.run(self._ask(EMBED, "texts", texts, options))
 
     def rerank(self, query: str, documents: Texts, **options: Any) -> list[float]:
-        """Each document's score for the query, in the order given."""
+        """Return each document's score for the query, in the order given."""
         return self._background.run(self._rerank(query, documents, options))
 
     def tokenize(self, texts: Texts | Conversations, **options: Any) -> Any:
-        """The token ids that the model sees for a text or a conversation, or for each of a list."""
-        return self._background.run(self._tokenize(texts, options))
+        """Return the token ids that the model sees for a text or a conversation, or for each."""
+        return self._background.run(self._ask(TOKENIZE, "texts", texts, options))
 
     def detokenize(self, token_ids: abc.Iterable[Any], **options: Any) -> Any:
-        """The text of a list of token ids, or of each of a list of those."""
-        return self._background.run(self._detokenize(token_ids, options))
+        """Return the text of a list of token ids, or of each of a list of those."""
+        return self._background.run(self._ask(DETOKENIZE, "token_ids", token_ids, options))
 
     async def async_generate(
         self,
@@ -121,9 +119,8 @@ class Generator:
         on_error: OnError = "raise",
         **options: Any,
     ) -> list[list[Sample]]:
-        options["sampling_params"] = sampling_params
-        request = GeneratorRequest.read("prompt", prompts, options)
-        return await self._background.run_async(self._calls.answer(request, on_error))
+        work = self._answer("prompt", prompts, sampling_params, on_error, options)
+        return await self._background.run_async(work)
 
     async def async_chat(
         self,
@@ -133,9 +130,8 @@ class Generator:
         on_error: OnError = "raise",
         **options: Any,
     ) -> list[list[Sample]]:
-        options["sampling_params"] = sampling_params
-        request = GeneratorRequest.read("messages", conversations, options)
-        return await self._background.run_async(self._calls.answer(request, on_error))
+        work = self._answer("messages", conversations, sampling_params, on_error, options)
+        return await self._background.run_async(work)
 
     def async_stream(
         self, prompt: Prompt | Conversation, **options: Any
@@ -143,16 +139,18 @@ class Generator:
         return self._async_relay(self._pieces(prompt, options))
 
     async def async_embed(self, texts: Texts, **options: Any) -> list[list[float]]:
-        return await self._background.run_async(self._embed(texts, options))
+        return await self._background.run_async(self._ask(EMBED, "texts", texts, options))
 
     async def async_rerank(self, query: str, documents: Texts, **options: Any) -> list[float]:
         return await self._background.run_async(self._rerank(query, documents, options))
 
     async def async_tokenize(self, texts: Texts | Conversations, **options: Any) -> Any:
-        return await self._background.run_async(self._tokenize(texts, options))
+        return await self._background.run_async(self._ask(TOKENIZE, "texts", texts, options))
 
     async def async_detokenize(self, token_ids: abc.Iterable[Any], **options: Any) -> Any:
-        return await self._background.run_async(self._detokenize(token_ids, options))
+        return await self._background.run_async(
+            self._ask(DETOKENIZE, "token_ids", token_ids, options)
+        )
 
     def close(self) -> None:
         """Cancel what is running, and end a local engine's processes."""
@@ -164,27 +162,17 @@ class Generator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _embed(self, texts: Any, options: dict[str, Any]) -> _Work:
-        known = ("dimensions", "truncate_prompt_tokens")
-        return self._calls.ask(routes.embed, RouteRequest.read("texts", texts, options, known))
+    def _answer(self, field: str, prompts: Any, params: Any, on_error: str, options: Any) -> _Work:
+        request = GeneratorRequest.read(field, prompts, {**options, "sampling_params": params})
+        return self._calls.answer(request, on_error)
+
+    def _ask(self, route: Route, name: str, items: Any, options: dict[str, Any]) -> _Work:
+        return self._calls.ask(RouteRequest.read(route, name, items, options))
 
     def _rerank(self, query: str, documents: Any, options: dict[str, Any]) -> _Work:
-        request = RouteRequest.read("documents", documents, options, ["truncate_prompt_tokens"])
+        request = RouteRequest.read(RERANK, "documents", documents, options)
         request.options["query"] = TEXT.read("query", query)
-        return self._calls.ask(routes.rerank, request)
-
-    def _tokenize(self, texts: Any, options: dict[str, Any]) -> _Work:
-        known = ("add_special_tokens", "chat_template_kwargs", "tools")
-        request = RouteRequest.read("texts", texts, options, known, of=abc.Mapping)
-        return self._in_the_shape_given(routes.tokenize, request)
-
-    def _detokenize(self, token_ids: Any, options: dict[str, Any]) -> _Work:
-        request = RouteRequest.read("token_ids", token_ids, options, (), of=int)
-        return self._in_the_shape_given(routes.detokenize, request)
-
-    async def _in_the_shape_given(self, route: Any, request: RouteRequest) -> Any:
-        values = await self._calls.ask(route, request)
-        return values[0] if request.single else values
+        return self._calls.ask(request)
 
     def _pieces(self, prompt: Any, options: dict[str, Any]) -> abc.AsyncGenerator[str, None]:
         field = field_for(prompt)

@@ -45,7 +45,7 @@ class Job:
         return await asyncio.shield(self._submission)
 
     async def result(self) -> list[Any]:
-        """The output, however long the job waits for a worker."""
+        """Wait for the output, however long the job waits for a worker."""
         while True:
             asked = time.monotonic()
             answer = await self._wait_for_status()
@@ -55,7 +55,7 @@ class Job:
             await self._pace(asked, longest=1.0)
 
     async def chunks(self) -> AsyncGenerator[Any, None]:
-        """What the job streams, repeats and gaps included, until it has ended."""
+        """Yield what the job streams, repeats and gaps included, until it has ended."""
         while True:
             asked = time.monotonic()
             answer = await self._ask("stream")
@@ -87,7 +87,7 @@ class Job:
     async def _submit(self, body: bytes) -> str:
         try:
             answer = await self._transport.call(
-                "POST", "/run", body, self._unwanted, job=self._address
+                "POST", "/run", body, stop=self._unwanted, job=self._address
             )
         except InvalidRequest as refusal:
             if refusal.code in (400, _TOO_LARGE):
@@ -102,7 +102,7 @@ class Job:
         return await self._ask("status")
 
     async def _wait_for_status(self) -> dict[str, Any]:
-        """RunPod does not document /status-sync, so after any failure there, /status decides."""
+        """Long-poll /status-sync. RunPod does not document it, so /status decides if it fails."""
         query, transport, is_refused = f"?wait={_HOLD_MS}", self._transport, False
         path = f"/status-sync/{await self.id()}{query}"
         if transport.has_status_sync:
@@ -130,7 +130,7 @@ class Job:
             raise JobFailed(ServerError(f"The endpoint no longer knows job {job_id}.")) from None
 
     async def _pace(self, asked: float, longest: float) -> None:
-        """Polling adds a tenth at most to a job's time."""
+        """Wait before the next poll, so that polling adds a tenth at most to a job's time."""
         interval = min(max((asked - self._began) / 10, 0.05), longest)
         await asyncio.sleep(asked + interval - time.monotonic())
 
@@ -165,6 +165,7 @@ def _output(answer: dict[str, Any]) -> list[Any]:
 async def text_pieces(
     job: Job, usage: Usage, on_chunk: Callable[[Mapping[str, Any]], None]
 ) -> AsyncGenerator[str, None]:
+    """Yield a streamed job's text once, though its chunks may be repeated or lost."""
     wanted, characters, finished = 0, 0, False
 
     def read(chunk: Any) -> str:

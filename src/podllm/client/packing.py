@@ -1,14 +1,17 @@
 """Packs rows, each one prompt with its options, into jobs that an endpoint can answer whole."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+from podllm.client.results import Answer, read_answers, read_chat_answer
+from podllm.client.schema import Schema
 from podllm.errors import InvalidRequest
 from podllm.jobs.formats.native.input import sort_input
 from podllm.jobs.sampling import Sampling, read_sampling
 from podllm.system import strict_json
 
+TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls")
 ROWS_PER_JOB = 64
 # Under half of RunPod's limits, which are 10 MB each way.
 _BYTES_PER_JOB = 4_000_000
@@ -18,34 +21,34 @@ _USUAL_MAX_TOKENS = 1024
 # Of JSON, per token: its text twice and its id; its logprob; one of its alternatives.
 _TOKEN_BYTES, _LOGPROB_BYTES, _ALTERNATIVE_BYTES = 40, 24, 80
 
-_ANSWERED_WHOLE = {"stream": False, "return_token_ids": True, "use_openai_format": False}
+_UNSTREAMED = {"stream": False, "return_token_ids": True}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Pack:
-    """Rows that differ only in their prompts."""
+    """Rows that share one job. Any part of them can be sent as a job of its own."""
 
-    options: dict[str, Any]
-    prompt_field: str
-    rows: list[tuple[int, Any]] = field(default_factory=list)
-    """Each row's position among all rows, and its prompt."""
+    write: Callable[[list[Any]], Mapping[str, Any]]
+    """Makes a job's input of some rows' items."""
+    read: Callable[[list[Any], int], list[Answer]]
+    """Shares a job's output out among that many rows."""
+    rows: list[tuple[int, Any]]
+    """Each row's position among all rows, and its item, such as a prompt."""
     failures: int = 0
     """Server errors that these rows have been retried for."""
 
-    def job_input(self) -> dict[str, Any]:
-        prompts = [prompt for _, prompt in self.rows]
-        return {**self.options, self.prompt_field: prompts if len(prompts) > 1 else prompts[0]}
-
-    def halves(self) -> list[Self]:
-        middle = len(self.rows) // 2
-        return [replace(self, rows=self.rows[:middle]), replace(self, rows=self.rows[middle:])]
+    def job_input(self) -> Mapping[str, Any]:
+        return self.write([item for _, item in self.rows])
 
 
-class _Filler:
-    """Fills one pack after another, by the worst case of what each row may bring back."""
+class _Packer:
+    """Fills packs with rows that differ only in their prompts, by their worst-case results."""
 
     def __init__(self, options: dict[str, Any], prompt_field: str, most_rows: int) -> None:
-        self.packs = [Pack(options, prompt_field)]
+        def write(prompts: list[Any]) -> dict[str, Any]:
+            return {**options, prompt_field: prompts if len(prompts) > 1 else prompts[0]}
+
+        self.packs = [Pack(write, read_answers, [])]
         self._bytes = 0
         sampling = sampling_of(options)
         length = _USUAL_MAX_TOKENS if sampling.max_tokens is None else sampling.max_tokens
@@ -70,26 +73,30 @@ class _Filler:
 
 
 def pack_rows(
-    rows: Sequence[Mapping[str, Any]], most_rows: int
+    rows: Sequence[Mapping[str, Any]], most_rows: int, schema: Schema | None = None
 ) -> tuple[list[Pack], dict[int, InvalidRequest]]:
     """Return the packs, earliest row first, and by position the rows that cannot be sent."""
-    fillers: dict[object, _Filler] = {}
-    refused = {}
+    packers: dict[object, _Packer] = {}
+    packs, refused = [], {}
     for position, row in enumerate(rows):
         try:
-            options = {**row, **_ANSWERED_WHOLE}
+            options = {**(schema.constrain(row) if schema else row), **_UNSTREAMED}
+            options["use_openai_format"] = bool(row.get("tools"))
+            if row.get("tools"):  # Only the chat route parses tool calls, a row at a time.
+                packs.append(Pack(lambda jobs: jobs[0], read_chat_answer, [(position, options)]))
+                continue
             options.pop("metadata", None)
             prompt_field = "prompt" if options.get("messages") is None else "messages"
             prompt = _only_prompt(prompt_field, options.pop(prompt_field, None))
             # Side by side, two bare numbers or messages would read as one prompt.
             form = type(prompt) if isinstance(prompt, str | list) else position
             kind = (prompt_field, form, repr(options))
-            if kind not in fillers:
-                fillers[kind] = _Filler(options, prompt_field, most_rows)
-            fillers[kind].add(position, prompt)
+            if kind not in packers:
+                packers[kind] = _Packer(options, prompt_field, most_rows)
+            packers[kind].add(position, prompt)
         except InvalidRequest as error:
             refused[position] = error
-    packs = [pack for filler in fillers.values() for pack in filler.packs if pack.rows]
+    packs += [pack for packer in packers.values() for pack in packer.packs if pack.rows]
     return sorted(packs, key=lambda pack: pack.rows[0][0]), refused
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 WINDOW = 10.0
 """The seconds over which RunPod counts."""
 _SHARE = 0.9  # The rest is for other callers, and for calls that the network delays.
-_LOOK_EVERY = 0.05
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,6 @@ CANCEL = RateLimit(100, 20, slices=1)
 _LIMITS = {
     "run": RateLimit(1000, 200),
     "cancel": CANCEL,
-    "purge-queue": RateLimit(2, 2, slices=1),
     **dict.fromkeys(("runsync", "status", "stream", "openai"), RateLimit(2000, 400)),
 }
 
@@ -33,7 +32,7 @@ _LIMITS = {
 class _Route:
     def __init__(self, limit: RateLimit) -> None:
         self.in_flight = asyncio.Semaphore(int(limit.at_once * _SHARE))
-        self.line = asyncio.Lock()
+        self.queue_lock = asyncio.Lock()
         self.period = WINDOW / limit.slices
         self.starts: deque[float] = deque(maxlen=int(limit.calls * _SHARE / limit.slices))
 
@@ -52,14 +51,14 @@ class Pacer:
 
     @asynccontextmanager
     async def turn(self, route_name: str, is_exempt: Callable[[], bool]) -> AsyncIterator[None]:
-        """A call that is or becomes exempt waits no longer, and is not counted."""
+        """Wait until the route may be called. An exempt call neither waits nor is counted."""
         if not (route := self._routes.get(route_name)):
             yield
             return
         async with route.in_flight:
-            async with route.line:
+            async with route.queue_lock:
                 while not is_exempt() and (seconds := route.seconds_to_wait()) > 0:
-                    await asyncio.sleep(min(seconds, _LOOK_EVERY))
+                    await asyncio.sleep(min(seconds, _POLL_SECONDS))
                 if not is_exempt():
                     route.starts.append(time.monotonic())
             yield

@@ -1,7 +1,10 @@
 """What comes back: a job's chunk, read into an answer per row and a sample per choice."""
 
-from dataclasses import dataclass, field
-from typing import Any, Self
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from podllm.errors import PodllmError, ServerError, read_error
 
@@ -17,7 +20,7 @@ def no_usage() -> Usage:
 class Answer:
     """One row's choices, in the job's own form, or its error."""
 
-    choices: list[dict[str, Any]] = field(default_factory=list)
+    choices: list[Any] = field(default_factory=list)
     usage: Usage = field(default_factory=no_usage)
     error: PodllmError | None = None
 
@@ -57,31 +60,20 @@ class Sample:
         """The text in the form that RunPod's other clients read."""
         return [self.text]
 
-    @classmethod
-    def all_of(cls, answer: Answer, position: int, n: int, first: int | None = None) -> list[Self]:
-        """`first` is the first sample's `index`, for a call whose prompts differ in `n`."""
-        failed = {"text": "", "finish_reason": "error"}
-        choices: list[dict[str, Any]] = answer.choices or [failed] * n
-        return [
-            cls(
-                index=(position * len(choices) if first is None else first) + number,
-                prompt_index=position,
-                text=choice["text"],
-                token_ids=choice.get("token_ids", []),
-                finish_reason=choice["finish_reason"],
-                logprobs=choice.get("logprobs"),
-                top_logprobs=choice.get("top_logprobs"),
-                prompt_token_ids=choice.get("prompt_token_ids"),
-                prompt_logprobs=choice.get("prompt_logprobs"),
-                prompt_top_logprobs=choice.get("prompt_top_logprobs"),
-                error=answer.error,
-                parsed=choice.get("parsed"),
-                tool_calls=choice.get("tool_calls"),
-                reasoning=choice.get("reasoning"),
-                content=choice.get("content", choice["text"]),
-            )
-            for number, choice in enumerate(choices)
-        ]
+
+_CHOICE_FIELDS = {one.name for one in fields(Sample)} - {"index", "prompt_index", "error"}
+
+
+def to_samples(answer: Answer, prompt_index: int, n: int, first_index: int) -> list[Sample]:
+    """Make a sample of each choice, or `n` samples that carry the answer's error."""
+    samples: list[Sample] = []
+    for choice in answer.choices or [{"text": "", "finish_reason": "error"}] * n:
+        given = {"token_ids": [], "content": choice["text"]}
+        given |= {name: choice[name] for name in _CHOICE_FIELDS & choice.keys()}
+        samples.append(
+            Sample(first_index + len(samples), prompt_index, error=answer.error, **given)
+        )
+    return samples
 
 
 @dataclass(frozen=True)
@@ -93,14 +85,6 @@ class Stats:
     output_tokens: int = 0
     seconds: float = 0.0
     """Summed, so calls that overlap count twice."""
-
-    def plus_call(self, usage: Usage, seconds: float) -> "Stats":
-        return Stats(
-            self.calls + 1,
-            self.input_tokens + usage["input"],
-            self.output_tokens + usage["output"],
-            self.seconds + seconds,
-        )
 
 
 def native_chunk(chunk: Any) -> dict[str, Any]:
@@ -127,6 +111,40 @@ def _answer(choices: list[dict[str, Any]], usage: Usage | None) -> Answer:
         if choice["finish_reason"] == "error":
             return Answer(error=read_error(choice.get("error")))
     return Answer(choices, usage or choices[0]["usage"])
+
+
+@contextmanager
+def reading_body(output: list[Any]) -> Iterator[Any]:
+    """Yield an OpenAI job's response. A body of another form is the endpoint's fault."""
+    try:
+        yield output[0]
+    except (LookupError, TypeError, ValueError, struct.error):
+        raise _not_podllm(output) from None
+
+
+def read_chat_answer(output: list[Any], _rows: int) -> list[Answer]:
+    """Read the chat route's response to one row into native choices."""
+    with reading_body(output) as body:
+        counts = body["usage"]
+        usage = {"input": counts["prompt_tokens"], "output": counts["completion_tokens"]}
+        return [Answer([_native_choice(choice) for choice in body["choices"]], usage)]
+
+
+def _native_choice(choice: Mapping[str, Any]) -> dict[str, Any]:
+    message = choice["message"]
+    native = {
+        "text": message.get("content") or "",
+        "token_ids": choice.get("token_ids") or [],
+        "finish_reason": choice["finish_reason"],
+        "tool_calls": message.get("tool_calls") or [],
+    }
+    if message.get("reasoning") is not None:
+        native["reasoning"] = message["reasoning"]
+    if steps := (choice.get("logprobs") or {}).get("content"):
+        native["logprobs"] = [step["logprob"] for step in steps]
+        if steps[0]["top_logprobs"]:
+            native["top_logprobs"] = [step["top_logprobs"] for step in steps]
+    return native
 
 
 def _not_podllm(output: Any) -> ServerError:

@@ -56,6 +56,8 @@ class Schema:
 
     def parse(self, answer: Answer) -> Answer:
         """Give each choice `parsed`. One that cannot have it fails the whole answer."""
+        if any(choice.get("tool_calls") for choice in answer.choices):
+            return answer
         try:
             choices = [{**choice, "parsed": self._value(choice)} for choice in answer.choices]
         except InvalidRequest as error:

@@ -55,17 +55,10 @@ class Transport:
         return aiohttp.ClientSession(connector=connector, headers=headers, timeout=_TIMEOUT)
 
     async def call(
-        self,
-        method: str,
-        path: str,
-        body: bytes | None = None,
-        stop: asyncio.Event | None = None,
-        *,
-        job: JobAddress | None = None,
-        once: bool = False,
+        self, method: str, path: str, body: bytes | None = None, **options: Any
     ) -> dict[str, Any]:
-        """`fetch`, for an answer that is a JSON object."""
-        content = await self.fetch(method, path, body, stop, job=job, once=once)
+        """Like `fetch`, but parse the answer, which must be a JSON object."""
+        content = await self.fetch(method, path, body, **options)
         with contextlib.suppress(ValueError):
             if isinstance(answer := json.loads(content), dict):
                 return answer
@@ -78,8 +71,8 @@ class Transport:
         method: str,
         path: str,
         body: bytes | None = None,
-        stop: asyncio.Event | None = None,
         *,
+        stop: asyncio.Event | None = None,
         job: JobAddress | None = None,
         once: bool = False,
     ) -> bytes:

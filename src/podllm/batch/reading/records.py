@@ -17,7 +17,8 @@ from podllm.batch.reading.columns import (
 )
 from podllm.batch.reading.conversations import Turn
 from podllm.batch.reading.template import WRITE_BRACES, Template, as_text
-from podllm.client.generating import TOOL_OPTIONS, with_system
+from podllm.client.generating import with_system
+from podllm.client.packing import TOOL_OPTIONS
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import show
 from podllm.fields.names import one_edit_away
