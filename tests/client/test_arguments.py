@@ -24,7 +24,7 @@ def test_other_libraries_names_become_the_settings():
     ("options", "words"),
     [
         ({}, "Name a model"),
-        ({"model": "a", "model_path": "b"}, "model='a' and model_path='b'"),
+        ({"model": "a", "model_path": "b"}, 'model and model_path.*"a" and "b"'),
         ({"model": "a", "load_balancer": True}, "load_balancer"),
     ],
 )

@@ -131,8 +131,9 @@ def test_a_failed_start_raises_its_cause(fake_child, monkeypatch):
     monkeypatch.setenv("FAKE_LOAD_ERROR", "The model is gated.")
     with pytest.raises(StartupError, match="The model is gated"):
         Generator("fake")
+    monkeypatch.setattr("podllm.client.local.CHILD_COMMAND", ("-c", "raise SystemExit(3)"))
     with pytest.raises(StartupError, match="exit code 3"):
-        LocalEngine({"model": "fake"}, command=("-c", "raise SystemExit(3)"))
+        LocalEngine({"model": "fake"})
 
 
 @pytest.mark.usefixtures("leaves_no_process")

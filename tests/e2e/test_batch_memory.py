@@ -1,9 +1,9 @@
-"""Run with `pytest -s` to see the figures."""
+"""The command's memory does not grow with its rows. Run with `pytest -s` to see the figures.
 
-import contextlib
+Allocations are counted, since resident memory varies by more than a small leak would add.
+"""
+
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 from pyarrow import parquet
@@ -12,31 +12,26 @@ from tests.batch.harness import Batch
 
 pytestmark = pytest.mark.slow
 
+FEW, MANY = 2560, 10_240
+MOST_BYTES_A_ROW = 24  # Less than one int.
 
-def peak_megabytes(folder, rows):
-    """The command's own highest resident memory. Its engine is another process."""
-    # Rows of a kilobyte, so that holding them would show at a number that is quick to run.
+
+def peak_bytes(folder, rows):
+    """Python's and Arrow's, in the command itself. Its engine is another process."""
+    # Rows of a kilobyte, so that the fewer rows already fill every buffer.
     records = ({"id": row, "body": f"{row:x>1000}"} for row in range(rows))
     flags = ("--template", "json {body}", "--schema", '{"type": "object"}', "--max-tokens", 4)
-    batch = Batch(
-        folder, records, *flags, "--batch-size", 64, "--window", 512, output="out.parquet"
-    )
-    with batch.start() as process:
-        peak = 0
-        while process.popen.returncode is None:
-            if match := re.search(
-                r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()
-            ):
-                peak = int(match[1]) / 1000
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.popen.wait(0.05)
-        assert process.wait() == 0, process.log
+    command = ("-m", "tests.batch.traced_batch")
+    batch = Batch(folder, records, *flags, command=command, output="out.parquet")
+    log = batch.run("--batch-size", 32, "--window", 64)
     assert parquet.read_metadata(batch.output).num_rows == rows
-    print(f"{rows:,} rows: {peak:.1f} MB")
-    return peak
+    python, arrow = map(int, re.search(r"Peaks: (\d+) (\d+)", log).groups())
+    print(f"{rows:,} rows: {python:,} bytes in Python, {arrow:,} in Arrow")
+    return python, arrow
 
 
-@pytest.mark.long
-def test_memory_is_flat_from_4000_to_40_000_rows(tmp_path):
-    small = peak_megabytes(tmp_path / "small", 4000)
-    assert 0 < peak_megabytes(tmp_path / "large", 40_000) < small + 25
+def test_four_times_the_rows_take_no_more_memory(tmp_path):
+    few, many = peak_bytes(tmp_path / "few", FEW), peak_bytes(tmp_path / "many", MANY)
+    for before, after in zip(few, many, strict=True):
+        assert before > 0
+        assert (after - before) / (MANY - FEW) < MOST_BYTES_A_ROW

@@ -17,7 +17,7 @@ _CHARACTERS_PER_TOKEN = 4
 
 
 def describe_tokens(options: BatchOptions, rows: Iterable[Row], count: int) -> str:
-    """`count` is the number of `rows`. Of a large data set, evenly spaced ones are tokenized."""
+    """Count the prompt tokens of `count` rows. Of many, only evenly spaced ones are tokenized."""
     tokenizer, reason = None, "the endpoint has the tokenizer"
     if not options.endpoint:
         try:
@@ -43,7 +43,7 @@ def describe_tokens(options: BatchOptions, rows: Iterable[Row], count: int) -> s
 
 
 def _prompt(options: BatchOptions, row: Row) -> tuple[Any, dict[str, Any]]:
-    """What is sent, and the values for its chat template."""
+    """Return what is sent, and the values for its chat template."""
     if row.is_request:
         job = row.fields["body"]
         prompt = job.get("messages") or job.get("prompt") or job.get("input")
@@ -79,7 +79,7 @@ def _load_tokenizer(options: BatchOptions) -> Any:
     from podllm.models.locate import CacheDirs, keep_found, locate_all
     from podllm.models.refs import Role, list_model_refs
 
-    given = options.engine_settings()
+    given = options.config
     findings = given.findings
     given.export()
     caches = CacheDirs.of(given.settings, given.text("download_dir"))

@@ -20,7 +20,7 @@ def say(message: str) -> None:
 
 
 def show(text: str, stream: TextIO | None) -> bool:
-    """Return whether it was written. A log that is full or closed does not stop a batch."""
+    """Write, and return whether that worked. A full or closed log does not stop a batch."""
     if stream is None:
         return False
     encoding = stream.encoding or "utf-8"

@@ -10,11 +10,8 @@ from podllm.client.sampling_params import not_overridden
 from podllm.client.schema import Schema
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import OBJECT
-
-_CHAT = "/v1/chat/completions"
-_RESPONSES = "/v1/responses"
-_RESPONSES_NAMES = {"max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
-_GENERATING_ROUTES = (_CHAT, _RESPONSES, "/v1/completions", "/v1/messages")
+from podllm.jobs.formats.openai.parameters import to_route_fields
+from podllm.jobs.routes import GENERATING
 
 
 @dataclass(frozen=True)
@@ -52,13 +49,9 @@ class JobDefaults:
         # A result is one whole body.
         body = {k: v for k, v in request["body"].items() if k not in ("stream", "stream_options")}
         defaults = {name: value for name, value in self.fields.items() if name == "model"}
-        if route in _GENERATING_ROUTES:
-            defaults = self.fields | self.sampling
+        if route in GENERATING:
+            defaults = to_route_fields(self.fields | self.sampling, route)
             defaults.pop("apply_chat_template", None)
-        if route == _CHAT and "logprobs" in defaults:
-            defaults |= {"logprobs": True, "top_logprobs": defaults["logprobs"]}
-        if route == _RESPONSES:
-            defaults = {_RESPONSES_NAMES.get(name, name): v for name, v in defaults.items()}
         return {**request, "body": body | not_overridden(defaults, _given(body))}
 
 

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from podllm.batch.reading.template import Template
 from podllm.client.sampling_params import not_overridden
 from podllm.client.schema import Schema
 from podllm.config import Config, with_options
+from podllm.config.aliases import BATCH_IGNORED
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import FLAG, OBJECT, TEXT, Cast, whole
 from podllm.fields.names import one_edit_away
@@ -82,15 +84,16 @@ class BatchOptions:
         # With a single job the engine would run dry as each one ends.
         return max(self.window // self.batch_size, min(self.window, 2))
 
-    def engine_settings(self) -> Config:
-        """As the engine will read them. It is the one to report what is wrong with them."""
+    @cached_property
+    def config(self) -> Config:
+        """The engine's configuration. Errors are ignored here; the engine reports them."""
         return Config(with_options(self.environ, self.engine))
 
 
 def read_options(
     arguments: Sequence[str], declared: Mapping[str, Any], environ: Mapping[str, str]
 ) -> BatchOptions:
-    """`declared` are the flags that the command line's parser knows, and `arguments` the rest."""
+    """Resolve flags, a file and variables. `declared` are the flags that Typer has parsed."""
     paths, flags = sources.split_arguments(arguments)
     for name, value in declared.items():
         flags += [(name, one) for one in (value if isinstance(value, list | tuple) else [value])]
@@ -126,14 +129,14 @@ def read_options(
             name: value for name, value in variables.items() if name not in _FOR_GENERATING
         }
     add(variables, None)
-    return _sort({name: pair for name, pair in given.items() if pair[0] is not None}, environ)
+    return _build_options({k: pair for k, pair in given.items() if pair[0] is not None}, environ)
 
 
-def _sort(sourced: dict[str, tuple[Any, str]], environ: Mapping[str, str]) -> BatchOptions:
+def _build_options(sourced: dict[str, tuple[Any, str]], environ: Mapping[str, str]) -> BatchOptions:
     notes = [
         f"{name} is not applied: {instead}."
-        for name, instead in sources.NOT_APPLIED.items()
-        if sourced.pop(name, None)
+        for name, instead in BATCH_IGNORED.items()
+        if sourced.pop(name, None) and instead
     ]
     given = {name: value for name, (value, _) in sourced.items()}
     own = {name: _OWN[name].read(name, given.pop(name)) for name in _OWN if name in given}
@@ -213,7 +216,7 @@ def _text_or_file(name: str, value: str | None) -> str | None:
 
 
 def _read_schema(value: Any) -> Schema:
-    """A file's name, or the schema itself."""
+    """Read `--schema`, which is a file's name or the schema itself."""
     if isinstance(value, str) and not value.lstrip().startswith("{"):
         path = value.removeprefix("@")
         try:
@@ -255,7 +258,7 @@ ENGINE_OPTIONS = (
 
 
 def deciding_options(options: BatchOptions, served_model: str | None) -> dict[str, Any]:
-    """Those that must not change on a resume. Others may have to, as when memory ran out."""
+    """Collect the options that decide the answers, and so must not change on a resume."""
     defaults, reader = options.defaults, options.reader
     decided = {**defaults.sampling, **defaults.fields, **(defaults.embedding or {})}
     decided |= {"column": reader.column, "encoding": options.encoding, "limit": options.limit}
@@ -265,7 +268,7 @@ def deciding_options(options: BatchOptions, served_model: str | None) -> dict[st
     if options.endpoint:
         decided["model"] = options.model or served_model or options.endpoint
     else:
-        settings = options.engine_settings()
+        settings = options.config
         decided |= {name: settings.text(name) for name in ENGINE_OPTIONS}
         decided["pooler_config"] = settings.text("pooler_config") if options.embed else None
         if os.path.isfile(template := decided["chat_template"] or ""):

@@ -43,7 +43,7 @@ def describe_example(options: BatchOptions, row: Row) -> Iterator[str]:
 
 
 def turns_of(options: BatchOptions, row: Row) -> list[dict[str, Any]] | None:
-    """The row as a conversation, or None where it is not sent as one."""
+    """Return the row as a conversation, or None where it is not sent as one."""
     if "messages" in row.fields:
         return list(row.input)
     if (options.defaults.fields | row.fields).get("apply_chat_template") not in (None, False):
@@ -54,7 +54,7 @@ def turns_of(options: BatchOptions, row: Row) -> list[dict[str, Any]] | None:
 def describe_options(options: BatchOptions) -> Iterator[str]:
     in_force = dict(options.given)
     if not options.endpoint:
-        settings = options.engine_settings()
+        settings = options.config
         for name in set(ENGINE_OPTIONS) - {*map(main_name, in_force)}:
             if setting := settings.get(name):
                 in_force[name] = (setting.text, setting.source)
@@ -69,7 +69,7 @@ def describe_options(options: BatchOptions) -> Iterator[str]:
 
 
 def _shown(value: Any, longest: int) -> str:
-    """On one line, with no character that a terminal would act on, and with both its ends."""
+    """Render a value on one line, with no control characters, cutting out a long middle."""
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, str) else as_text(value)
     half = longest // 2
     return text if len(text) <= longest else f"{text[:half]} [...] {text[-half:]}"

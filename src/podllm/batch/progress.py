@@ -27,7 +27,7 @@ _ONCE_DETECTED = ("cp1252", "utf-16-le", "utf-16-be")
 
 
 def progress_path(output: Path) -> Path:
-    """Beside the file itself, so that every name for one output meets the same lock."""
+    """Place progress beside the real output, so that each of its names meets the same lock."""
     by_name = output.with_name(f"{output.name}.progress")
     if not output.is_symlink():
         return by_name
@@ -106,10 +106,10 @@ class Progress:
         self._header = strict_json.dumps({**header, "options": options}) + b"\n"
         with self.path.open("rb") as file:
             first = file.readline()
-            obstacle = _obstacle(first, json.loads(self._header)) if file.peek(1) else None
-            if obstacle and not overwrite:
-                raise InvalidRequest(f"{self.path} {obstacle} {_START_AGAIN}")
-            if obstacle:
+            mismatch = _mismatch_message(first, json.loads(self._header)) if file.peek(1) else None
+            if mismatch and not overwrite:
+                raise InvalidRequest(f"{self.path} {mismatch} {_START_AGAIN}")
+            if mismatch:
                 return  # They stay until the first new result, in case the engine does not start.
             for offset, result in _results(file):
                 if outdated(result):
@@ -135,7 +135,7 @@ class Progress:
         return new
 
     def in_order(self, rows: int) -> Iterator[dict[str, Any]]:
-        """Each row's result once, in input order."""
+        """Yield each row's result once, in input order."""
         early: dict[int, int] = {}
         wanted = 0
         with self.path.open("rb") as file, self.path.open("rb") as behind:
@@ -157,7 +157,7 @@ class Progress:
         self._holds_rows = False
 
     def _strike_out(self, offset: int) -> None:
-        """One byte makes the line one that is passed over, so a crash cannot harm the others."""
+        """Invalidate a saved line with one byte, so that a crash cannot harm the others."""
         with self.path.open("r+b") as file:
             file.seek(offset)
             file.write(b"#")
@@ -188,7 +188,7 @@ class Progress:
 
 
 def _results(file: BinaryIO) -> Iterator[tuple[int, Result]]:
-    """Each whole record with its offset. A line that a crash tore is passed over."""
+    """Yield each whole record with its offset. A line that a crash tore is passed over."""
     offset = file.tell()
     for line in file:
         with contextlib.suppress(ValueError, KeyError, TypeError):
@@ -197,8 +197,8 @@ def _results(file: BinaryIO) -> Iterator[tuple[int, Result]]:
         offset += len(line)
 
 
-def _obstacle(first_line: bytes, wanted: dict[str, Any]) -> str | None:
-    """Why a file with this first line cannot be continued."""
+def _mismatch_message(first_line: bytes, wanted: dict[str, Any]) -> str | None:
+    """Say why a file with this first line cannot be resumed, or return None."""
     try:
         found = json.loads(first_line)
     except ValueError:

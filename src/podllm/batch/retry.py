@@ -12,7 +12,7 @@ from podllm.errors import InvalidRequest
 
 
 def failed_rows(output: Path, rows: Iterable[Row], layout: Layout) -> set[int]:
-    """Their indexes. The other rows must answer this very input, while these may be mended."""
+    """Return the failed rows' indexes. All others must still answer the input as it is now."""
     if not output.exists():
         raise InvalidRequest(
             f"--retry-failed needs a finished output, and {output} does not exist."

@@ -52,8 +52,7 @@ def run_batch(options: BatchOptions) -> int:
 
 
 def _dry_run(options: BatchOptions) -> int:
-    data = _open_data(options)
-    if _nothing_to_retry(options, data):
+    if not (data := _open_data(options)):
         return ALL_ANSWERED
     survey, lines = _survey(options, data)
     lines.append(
@@ -65,13 +64,12 @@ def _dry_run(options: BatchOptions) -> int:
 
 
 def _run(options: BatchOptions, output: Path, progress: Progress) -> int:
-    data = _open_data(options)
-    if _nothing_to_retry(options, data):
+    if not (data := _open_data(options)):
         return ALL_ANSWERED
     survey, lines = _survey(options, data)
     say("\n".join(lines))
 
-    served_model = asyncio.run(_greet_endpoint(options)) if options.endpoint else None
+    served_model = asyncio.run(_check_endpoint(options)) if options.endpoint else None
     decided = deciding_options(options, served_model)
     if options.retry_failed:
         with output.open("rb") as file:
@@ -98,27 +96,25 @@ def _run(options: BatchOptions, output: Path, progress: Progress) -> int:
         output, lambda: progress.in_order(survey.rows), options.layout, mending=options.retry_failed
     )
     progress.discard()
-    _conclude(_summary(options, survey, progress, display))
+    _print_summary(_summary(options, survey, progress, display))
     return SOME_FAILED if progress.failed else ALL_ANSWERED
 
 
-def _open_data(options: BatchOptions) -> DataSet:
+def _open_data(options: BatchOptions) -> DataSet | None:
+    """Open the input. Return None where `--retry-failed` finds nothing to retry."""
     output = options.output
     own_files = {output.resolve(), progress_path(output).resolve()} if output else set()
     data = DataSet(options.input, options.reader, own_files, options.encoding, options.limit)
     if output and options.retry_failed:
         data.only = failed_rows(output, data.rows(), options.layout)
+        if not data.only:
+            _print_summary(f"{output} has no failed rows.")
+            return None
     return data
 
 
-def _nothing_to_retry(options: BatchOptions, data: DataSet) -> bool:
-    if nothing := options.retry_failed and not data.only:
-        _conclude(f"{options.output} has no failed rows.")
-    return nothing
-
-
 def _survey(options: BatchOptions, data: DataSet) -> tuple[Survey, list[str]]:
-    """With it, the lines that tell what will be done."""
+    """Scan the data set. Return its statistics and the preview's lines."""
     survey = data.survey()
     if survey.has_requests:
         if options.output and is_table(options.output):
@@ -138,7 +134,7 @@ def _survey(options: BatchOptions, data: DataSet) -> tuple[Survey, list[str]]:
     ]
 
 
-def _conclude(summary: str) -> None:
+def _print_summary(summary: str) -> None:
     if not show(summary + "\n", sys.stdout):
         say(summary)
 
@@ -171,7 +167,7 @@ def _connect(options: BatchOptions) -> Connection:
     return connect(options.endpoint, options.api_key or options.environ.get("RUNPOD_API_KEY"))
 
 
-async def _greet_endpoint(options: BatchOptions) -> str | None:
+async def _check_endpoint(options: BatchOptions) -> str | None:
     """Wait for a worker, and return the name of the model that it serves."""
     async with _connect(options) as connection:
         await connection.check()

@@ -5,23 +5,17 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from podllm.client import routes
-from podllm.client.generating import with_system
 from podllm.client.packing import TOOL_OPTIONS, sampling_of
 from podllm.client.sampling_params import not_overridden, read_config
 from podllm.client.schema import Schema
+from podllm.config.aliases import GENERATOR_NAMES
 from podllm.errors import InvalidRequest, StartupError
 from podllm.fields.casts import TEXT, number, show
-from podllm.fields.names import unknown_name
+from podllm.fields.names import Fields, unknown_name
 from podllm.jobs.formats.native.input import NativeInput
+from podllm.jobs.prompts import with_system
 from podllm.jobs.sampling import SAMPLING_NAMES, Sampling
 
-_OTHER_ENGINE_NAMES = {
-    "model": "model_name",
-    "model_path": "model_name",
-    "llm": "model_name",
-    "tensor_parallel": "tensor_parallel_size",
-    "load_dtype": "dtype",
-}
 _SET_BY_THE_METHOD = {"prompt", "messages", "stream", "use_openai_format"}
 CALL_OPTIONS = {
     *(*SAMPLING_NAMES, *NativeInput.model_fields, *TOOL_OPTIONS),
@@ -32,19 +26,14 @@ _SECONDS = number(0, 1e9, above=True)
 
 def engine_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """Give each option the name of its setting. The engine judges the names that are left."""
-    options: dict[str, Any] = {}
-    spelt_as: dict[str, str] = {}
-    for name, value in given.items():
-        if value is None:
-            continue
-        setting = _OTHER_ENGINE_NAMES.get(name, name)
-        if options.setdefault(setting, value) != value:
-            raise StartupError(
-                f"{spelt_as[setting]}={options[setting]!r} and {name}={value!r} are the same "
-                "option. Give one of them.",
-                name,
-            )
-        spelt_as[setting] = name
+    fields = Fields()
+    try:
+        for name, value in given.items():
+            if value is not None:
+                fields.add(GENERATOR_NAMES.get(name, name), value, name)
+    except InvalidRequest as error:
+        raise StartupError(error.message, error.param) from None
+    options = fields.values
     if "model_name" not in options and "vllm_config_file" not in options:
         raise StartupError("Name a model: a Hugging Face id or a folder.", "model")
     return options
@@ -73,7 +62,8 @@ class GeneratorRequest:
             system, field = TEXT.read("system", system), "messages"
             # What is no prompt stays as it is, to fail alone.
             sent = [
-                with_system(p, system) if isinstance(p, str | list) and p else p for p in prompts
+                with_system(p, system, default=True) if isinstance(p, str | list) and p else p
+                for p in prompts
             ]
         _check_tools(field, options)
 

@@ -19,7 +19,7 @@ class Closed(InvalidRequest):
 
 
 class _Call(Generic[T]):
-    """Unlike `run_coroutine_threadsafe`'s, its future ends only once a cancel has been acted on."""
+    """A task on another thread's loop, whose future ends only once a cancel has taken effect."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> None:
         self.future: Future[T] = Future()
@@ -56,7 +56,7 @@ class Background:
         self._thread.start()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """On Ctrl-C the work is cancelled and cleans up; a second one skips the wait for that."""
+        """Run `work` and wait. Ctrl-C cancels it, and a second one skips the wait for that."""
         call = self._start(work)
         try:
             return call.future.result()

@@ -1,10 +1,12 @@
 """A function from prompts to answers, on this machine or on an endpoint."""
 
 import contextlib
+import functools
+import inspect
 import os
 import weakref
 from collections import abc
-from typing import Any, Literal, Self
+from typing import Any, Literal, ParamSpec, Self, TypeVar, cast
 
 from podllm.client.arguments import GeneratorRequest, RouteRequest, engine_options, field_for
 from podllm.client.background import Background
@@ -12,7 +14,7 @@ from podllm.client.calls import Calls
 from podllm.client.connection import Connection, connect
 from podllm.client.local import LocalEngine
 from podllm.client.results import Sample, Stats
-from podllm.client.routes import DETOKENIZE, EMBED, RERANK, TOKENIZE, Route
+from podllm.client.routes import DETOKENIZE, EMBED, RERANK, TOKENIZE
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import TEXT
 from podllm.jobs.wrap import Wrap
@@ -24,7 +26,31 @@ Conversation = abc.Sequence[abc.Mapping[str, Any]]
 Conversations = Conversation | abc.Iterable[Conversation]
 Texts = str | abc.Iterable[str]
 OnError = Literal["raise", "return"]
-_Work = abc.Coroutine[Any, Any, list[Any]]
+P = ParamSpec("P")
+T = TypeVar("T")
+_Work = abc.Coroutine[Any, Any, T]
+
+
+def _blocking(prepare: abc.Callable[P, _Work[T]]) -> abc.Callable[P, T]:
+    """Make a method that reads its arguments in the caller's thread, and waits for the work."""
+
+    @functools.wraps(prepare)
+    def method(*args: P.args, **kwargs: P.kwargs) -> T:
+        return cast(Generator, args[0])._background.run(prepare(*args, **kwargs))
+
+    return method
+
+
+def _awaitable(blocking: abc.Callable[P, T]) -> abc.Callable[P, _Work[T]]:
+    """Make the twin for `await` of a `_blocking` method."""
+
+    prepare: abc.Callable[P, _Work[T]] = inspect.unwrap(blocking)
+
+    @functools.wraps(prepare)
+    async def method(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await cast(Generator, args[0])._background.run_async(prepare(*args, **kwargs))
+
+    return method
 
 
 class Generator:
@@ -65,6 +91,7 @@ class Generator:
     def stats(self) -> Stats:
         return self._calls.stats
 
+    @_blocking
     def generate(
         self,
         prompts: Prompts,
@@ -72,11 +99,12 @@ class Generator:
         *,
         on_error: OnError = "raise",
         **options: Any,
-    ) -> list[list[Sample]]:
+    ) -> _Work[list[list[Sample]]]:
         """Continue each prompt. The result is `samples[prompt][sample]`."""
-        work = self._answer("prompt", prompts, sampling_params, on_error, options)
-        return self._background.run(work)
+        options["sampling_params"] = sampling_params
+        return self._calls.answer(GeneratorRequest.read("prompt", prompts, options), on_error)
 
+    @_blocking
     def chat(
         self,
         conversations: Conversations,
@@ -84,10 +112,40 @@ class Generator:
         *,
         on_error: OnError = "raise",
         **options: Any,
-    ) -> list[list[Sample]]:
+    ) -> _Work[list[list[Sample]]]:
         """Answer each conversation. The result is `samples[conversation][sample]`."""
-        work = self._answer("messages", conversations, sampling_params, on_error, options)
-        return self._background.run(work)
+        options["sampling_params"] = sampling_params
+        request = GeneratorRequest.read("messages", conversations, options)
+        return self._calls.answer(request, on_error)
+
+    @_blocking
+    def embed(self, texts: Texts, **options: Any) -> _Work[list[list[float]]]:
+        """Return a vector for each text, from an embedding model."""
+        return self._calls.ask(RouteRequest.read(EMBED, "texts", texts, options))
+
+    @_blocking
+    def rerank(self, query: str, documents: Texts, **options: Any) -> _Work[list[float]]:
+        """Return each document's score for the query, in the order given."""
+        request = RouteRequest.read(RERANK, "documents", documents, options)
+        request.options["query"] = TEXT.read("query", query)
+        return self._calls.ask(request)
+
+    @_blocking
+    def tokenize(self, texts: Texts | Conversations, **options: Any) -> _Work[Any]:
+        """Return the ids that the model sees for a text or a conversation, or for each of many."""
+        return self._calls.ask(RouteRequest.read(TOKENIZE, "texts", texts, options))
+
+    @_blocking
+    def detokenize(self, token_ids: abc.Iterable[Any], **options: Any) -> _Work[Any]:
+        """Return the text of a list of token ids, or of each of a list of those."""
+        return self._calls.ask(RouteRequest.read(DETOKENIZE, "token_ids", token_ids, options))
+
+    async_generate = _awaitable(generate)
+    async_chat = _awaitable(chat)
+    async_embed = _awaitable(embed)
+    async_rerank = _awaitable(rerank)
+    async_tokenize = _awaitable(tokenize)
+    async_detokenize = _awaitable(detokenize)
 
     def stream(
         self, prompt: Prompt | Conversation, **options: Any
@@ -95,62 +153,10 @@ class Generator:
         """Yield one answer's text as it is made. Closing or dropping this stops the generation."""
         return self._relay(self._pieces(prompt, options))
 
-    def embed(self, texts: Texts, **options: Any) -> list[list[float]]:
-        """Return a vector for each text, from an embedding model."""
-        return self._background.run(self._ask(EMBED, "texts", texts, options))
-
-    def rerank(self, query: str, documents: Texts, **options: Any) -> list[float]:
-        """Return each document's score for the query, in the order given."""
-        return self._background.run(self._rerank(query, documents, options))
-
-    def tokenize(self, texts: Texts | Conversations, **options: Any) -> Any:
-        """Return the token ids that the model sees for a text or a conversation, or for each."""
-        return self._background.run(self._ask(TOKENIZE, "texts", texts, options))
-
-    def detokenize(self, token_ids: abc.Iterable[Any], **options: Any) -> Any:
-        """Return the text of a list of token ids, or of each of a list of those."""
-        return self._background.run(self._ask(DETOKENIZE, "token_ids", token_ids, options))
-
-    async def async_generate(
-        self,
-        prompts: Prompts,
-        sampling_params: Any = None,
-        *,
-        on_error: OnError = "raise",
-        **options: Any,
-    ) -> list[list[Sample]]:
-        work = self._answer("prompt", prompts, sampling_params, on_error, options)
-        return await self._background.run_async(work)
-
-    async def async_chat(
-        self,
-        conversations: Conversations,
-        sampling_params: Any = None,
-        *,
-        on_error: OnError = "raise",
-        **options: Any,
-    ) -> list[list[Sample]]:
-        work = self._answer("messages", conversations, sampling_params, on_error, options)
-        return await self._background.run_async(work)
-
     def async_stream(
         self, prompt: Prompt | Conversation, **options: Any
     ) -> abc.AsyncGenerator[str, None]:
         return self._async_relay(self._pieces(prompt, options))
-
-    async def async_embed(self, texts: Texts, **options: Any) -> list[list[float]]:
-        return await self._background.run_async(self._ask(EMBED, "texts", texts, options))
-
-    async def async_rerank(self, query: str, documents: Texts, **options: Any) -> list[float]:
-        return await self._background.run_async(self._rerank(query, documents, options))
-
-    async def async_tokenize(self, texts: Texts | Conversations, **options: Any) -> Any:
-        return await self._background.run_async(self._ask(TOKENIZE, "texts", texts, options))
-
-    async def async_detokenize(self, token_ids: abc.Iterable[Any], **options: Any) -> Any:
-        return await self._background.run_async(
-            self._ask(DETOKENIZE, "token_ids", token_ids, options)
-        )
 
     def close(self) -> None:
         """Cancel what is running, and end a local engine's processes."""
@@ -161,18 +167,6 @@ class Generator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _answer(self, field: str, prompts: Any, params: Any, on_error: str, options: Any) -> _Work:
-        request = GeneratorRequest.read(field, prompts, {**options, "sampling_params": params})
-        return self._calls.answer(request, on_error)
-
-    def _ask(self, route: Route, name: str, items: Any, options: dict[str, Any]) -> _Work:
-        return self._calls.ask(RouteRequest.read(route, name, items, options))
-
-    def _rerank(self, query: str, documents: Any, options: dict[str, Any]) -> _Work:
-        request = RouteRequest.read(RERANK, "documents", documents, options)
-        request.options["query"] = TEXT.read("query", query)
-        return self._calls.ask(request)
 
     def _pieces(self, prompt: Any, options: dict[str, Any]) -> abc.AsyncGenerator[str, None]:
         field = field_for(prompt)

@@ -43,18 +43,15 @@ class LocalEngine:
         self,
         options: Mapping[str, Any],
         environ: Mapping[str, str] | None = None,
-        command: Sequence[str] | None = None,
         *,
         wrap: Wrap | WrapFile | str | None = None,
     ) -> None:
-        """`options` win over `environ`, and only they must all be known. `command` is Python's
-        arguments for the child."""
+        """Start the child. `options` win over `environ`, and only they must all be known."""
         for name in options.keys() & _FOR_WORKERS_ONLY:
             raise StartupError(f"{name} applies to a deployed worker, not to a local one.", name)
         variables = with_options({**_DEFAULTS, **(environ or {}), **_ALWAYS}, options)
         self._wrap = None if wrap is None else pack(wrap)
         self._descendants: list[psutil.Process] = []
-        self._command = command or CHILD_COMMAND
         self._folder = socket_folder()
         self.socket_path = os.path.join(self._folder, "api")
         self._child: Future[psutil.Process] = Future()
@@ -70,11 +67,9 @@ class LocalEngine:
             self._stop(signal.SIGKILL)
             raise
 
-    def target(self) -> Target:
-        return Target("http://localhost", socket_path=self.socket_path, why_gone=self._why_gone)
-
     def connect(self) -> Connection:
-        return Connection(self.target())
+        target = Target("http://localhost", socket_path=self.socket_path, why_gone=self._why_gone)
+        return Connection(target)
 
     def close(self) -> None:
         """Return once every process has ended, and so all GPU memory is free."""
@@ -102,7 +97,7 @@ class LocalEngine:
         self._ended.wait()
 
     def _supervise(self, variables: dict[str, str]) -> None:
-        """Lasts as long as the child, which the kernel kills when this thread ends."""
+        """Run the child to its end. This thread outlives it, since the kernel would kill it."""
         try:
             self._run(variables)
         except Exception as error:
@@ -116,7 +111,7 @@ class LocalEngine:
 
     def _run(self, variables: dict[str, str]) -> None:
         child = spawn(
-            [*self._command, self.socket_path], [variables, self._wrap], stdout=subprocess.PIPE
+            [*CHILD_COMMAND, self.socket_path], [variables, self._wrap], stdout=subprocess.PIPE
         )
         self._child.set_result(psutil.Process(child.pid))
         listener = threading.Thread(target=self._listen, args=[child.stdout], daemon=True)

@@ -6,26 +6,21 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from podllm.config.aliases import TRANSFORMERS_NAMES, TRANSFORMERS_ONLY
 from podllm.errors import InvalidRequest
+from podllm.jobs.formats.openai.parameters import NATIVE_NAMES
 from podllm.jobs.sampling import OTHER_NAMES
 from podllm.jobs.structured import SPELLINGS
 
 _SAME_SETTING = {
     **OTHER_NAMES,
     **dict.fromkeys(SPELLINGS, "structured_outputs"),
-    "max_output_tokens": "max_tokens",
-    "top_logprobs": "logprobs",
+    **NATIVE_NAMES,
 }
-_TRANSFORMERS_NAMES = {"stop_strings": "stop", "min_new_tokens": "min_tokens"}
-# These tell Transformers how to run, and change no answer.
-_TRANSFORMERS_ONLY = (
-    *("transformers_version", "_from_model_config", "pad_token_id", "bos_token_id"),
-    *("use_cache", "cache_implementation", "output_attentions", "output_hidden_states"),
-)
 
 
 def not_overridden(defaults: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """The defaults that `names` do not set, under any spelling."""
+    """Return the defaults that `names` do not set, under any spelling."""
     taken = {_SAME_SETTING.get(name, name) for name in names}
     if "temperature" in taken:
         taken.add("do_sample")
@@ -37,7 +32,7 @@ def not_overridden(defaults: Mapping[str, Any], names: Iterable[str]) -> dict[st
 
 
 def read_config(config: Any) -> dict[str, Any]:
-    """The parameters in a dataclass, a pydantic model or Transformers' `GenerationConfig`."""
+    """Read the parameters of a dataclass, a pydantic model or Transformers' `GenerationConfig`."""
     if hasattr(config, "to_diff_dict"):
         return _from_transformers(config.to_diff_dict())
     if dataclasses.is_dataclass(config) and not isinstance(config, type):
@@ -53,9 +48,9 @@ def read_config(config: Any) -> dict[str, Any]:
 
 def _from_transformers(changed: Mapping[str, Any]) -> dict[str, Any]:
     given = {
-        _TRANSFORMERS_NAMES.get(name, name): value
+        TRANSFORMERS_NAMES.get(name, name): value
         for name, value in changed.items()
-        if name not in _TRANSFORMERS_ONLY and value is not None
+        if name not in TRANSFORMERS_ONLY and value is not None
     }
     given.setdefault("do_sample", False)
     if "max_new_tokens" in given:

@@ -22,7 +22,7 @@ class Schema:
 
     @classmethod
     def read(cls, given: Any) -> Self:
-        """From a pydantic model, a JSON schema, or OpenAI's wrapping of one."""
+        """Read a pydantic model, a JSON schema, or OpenAI's wrapping of one."""
         if isinstance(given, type) and issubclass(given, BaseModel):
             try:
                 return cls(given.model_json_schema(), given)
@@ -45,7 +45,7 @@ class Schema:
         return cls(definition)
 
     def constrain(self, job: Mapping[str, Any]) -> dict[str, Any]:
-        """A native job's input, with this as its constraint."""
+        """Return a native job's input with this as its constraint."""
         given = {**OBJECT.read("sampling_params", job.get("sampling_params") or {}), **job}
         for name in SPELLINGS:
             if given.get(name) is not None:

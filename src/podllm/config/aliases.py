@@ -139,6 +139,50 @@ _RESERVED_BECAUSE = {
 }
 """vLLM's options that are never passed on."""
 
+GENERATOR_NAMES = {
+    **dict.fromkeys(("model", "model_path", "llm"), "model_name"),
+    "tensor_parallel": "tensor_parallel_size",
+    "load_dtype": "dtype",
+}
+"""Other libraries' keywords that `Generator` takes, each with its setting."""
+
+TRANSFORMERS_NAMES = {"stop_strings": "stop", "min_new_tokens": "min_tokens"}
+TRANSFORMERS_ONLY = (
+    *("transformers_version", "_from_model_config", "pad_token_id", "bos_token_id"),
+    *("use_cache", "cache_implementation", "output_attentions", "output_hidden_states"),
+)
+"""Fields of a `GenerationConfig` that tell Transformers how to run, and change no answer."""
+
+BATCH_NAMES = {
+    **dict.fromkeys(("model_name", "model_name_or_path"), "model"),
+    **dict.fromkeys(("results_path", "inference_results_path"), "output"),
+    **dict.fromkeys(("vllm_inference_batch_size", "inference_batch_size"), "batch_size"),
+    "dataset_path": "input",
+    "enable_decode_inference_result": "detokenize",
+    "distributed_inference_num_instances": "instances",
+    "enable_distributed_vllm_inference": "enable_distributed_inference",
+    "torch_dtype": "dtype",
+    **{
+        f"{prefix}_{name}": name
+        for prefix in ("vllm", "inference")
+        for name in (
+            *("tensor_parallel_size", "data_parallel_size"),
+            *("gpu_memory_utilization", "max_model_len"),
+        )
+    },
+}
+"""LMFlow's names for the options of `podllm batch`."""
+
+BATCH_IGNORED = {
+    **dict.fromkeys(("use_vllm", "inference_engine", "preprocessing_num_workers")),
+    **dict.fromkeys(("save_results", "save_inference_results")),
+    "conversation_template": "conversations go through the model's own chat template. "
+    "For another, give its Jinja file with --chat-template",
+    "use_flash_attention": "vLLM chooses the fastest attention itself. "
+    "To force one, use --attention-backend",
+}
+"""LMFlow's options that a batch does not apply. One that could matter has a warning's text."""
+
 _MAIN_NAMES = {alias.lower(): name for name, aliases in ALIASES.items() for alias in aliases}
 
 

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 from podllm.batch.output import csv_file, json_file, parquet_file
 from podllm.batch.output.table import Layout, Line, Lines
+from podllm.batch.reading.parquet import parquet_records
 from podllm.errors import InvalidRequest, ServerError
 
 Results = Callable[[], Iterable[dict[str, Any]]]
@@ -27,7 +28,7 @@ _FORMATS = {
     ".ndjson": _Format(json_file.write_lines, json_file.read),
     ".json": _Format(json_file.write_array, json_file.read),
     ".csv": _Format(csv_file.write, csv_file.read, is_table=True),
-    ".parquet": _Format(parquet_file.write, parquet_file.read, is_table=True),
+    ".parquet": _Format(parquet_file.write, parquet_records, is_table=True),
 }
 
 
@@ -45,7 +46,7 @@ def check_output(output: Path) -> None:
 
 
 def read_output(output: Path) -> Iterator[list[Line]]:
-    """Each row's lines as they are stored: one in JSON, and one per sample in a table."""
+    """Yield each row's lines as they are stored: one in JSON, and one per sample in a table."""
     lines = _FORMATS[output.suffix.lower()].read(output)
     for _, group in groupby(lines, lambda line: line.get("index", line.get("id"))):
         yield list(group)
@@ -58,7 +59,7 @@ def has_failed(lines: list[Line]) -> bool:
 def write_output(
     output: Path, results: Results, layout: Layout | None = None, *, mending: bool = False
 ) -> None:
-    """The file appears whole or not at all. With `mending`, `results` replace its failed rows."""
+    """Write the file atomically. With `mending`, `results` replace its failed rows."""
     form, table = _FORMATS[output.suffix.lower()], layout or Layout()
 
     def lines() -> Iterator[Line]:

@@ -28,7 +28,7 @@ def write(file: BinaryIO, lines: Lines, layout: Layout) -> None:
 
 
 def read(path: Path) -> Iterator[Line]:
-    """Each cell comes back as a value that is written the same again."""
+    """Read the lines back, with cells that `write` leaves as they are."""
     for line in csv.DictReader(read_lines(path)):
         yield {name: _Written(cell or "") for name, cell in line.items() if name is not None}
 

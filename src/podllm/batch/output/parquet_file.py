@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from podllm.batch.output.table import Layout, Line, Lines
-from podllm.batch.reading.parquet import parquet_records
 from podllm.batch.reading.template import as_text
 from podllm.errors import InvalidRequest
 
@@ -15,7 +14,7 @@ _LINES_AT_ONCE = 256
 _ROW_GROUP_BYTES = 4 << 20
 
 
-class _Misfit(Exception):
+class _TypeMismatch(Exception):
     """Its argument names a column with a value that its type cannot hold."""
 
 
@@ -24,20 +23,16 @@ def check_installed(output: Path) -> None:
         raise InvalidRequest(f"Writing {output} needs pyarrow: install podllm[parquet].")
 
 
-def read(path: Path) -> Iterator[Line]:
-    return parquet_records(path)
-
-
 def write(file: BinaryIO, lines: Lines, layout: Layout) -> None:
-    """A column whose values have no one type holds text, with JSON for what is not text."""
+    """Write typed columns. One of mixed types holds text, with JSON for what is not text."""
     import pyarrow
 
     types = _find_types(lines, layout)
     while True:
         try:
             return _write(file, lines, pyarrow.schema(types.items()))
-        except _Misfit as misfit:
-            types[misfit.args[0]] = pyarrow.string()
+        except _TypeMismatch as mismatch:
+            types[mismatch.args[0]] = pyarrow.string()
             file.seek(0)
             file.truncate()
 
@@ -96,7 +91,7 @@ def _array(lines: list[Line], field: Any) -> Any:
     try:
         return pyarrow.array(values, field.type)
     except (pyarrow.ArrowException, OverflowError):
-        raise _Misfit(field.name) from None
+        raise _TypeMismatch(field.name) from None
 
 
 def _chunks(lines: Lines) -> Iterator[list[Line]]:

@@ -35,7 +35,7 @@ class Layout:
 
     @cached_property
     def columns(self) -> dict[str, str | None]:
-        """Those that a table always has, each with its JSON type where that is known."""
+        """The columns that a table always has, each with its JSON type where that is known."""
         if self.embeds:
             return dict(_EMBEDDING)
         if self.schema is None:
@@ -93,7 +93,7 @@ def _resolved(part: Any, whole: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _json_type(part: Any, whole: Mapping[str, Any]) -> str | None:
-    """Its one type, null aside."""
+    """Return the one type that a part of a schema allows beside null, if there is one."""
     part = _resolved(part, whole)
     kinds = part.get("type") or [_resolved(one, whole).get("type") for one in part.get("anyOf", ())]
     kinds = [kind for kind in ([kinds] if isinstance(kinds, str) else kinds) if kind != "null"]

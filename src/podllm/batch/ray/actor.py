@@ -23,7 +23,7 @@ _THIS_MACHINE_ONLY = ("CUDA_VISIBLE_DEVICES", "VLLM_HOST_IP")
 
 
 def pack(content: object) -> Block:
-    """Errors travel as content too: raised, Ray would bury their message in its own."""
+    """Pickle a value or an error into a block. Ray would bury a raised error's message."""
     return {"content": [pickle.dumps(content)]}
 
 
@@ -87,7 +87,7 @@ class Actor:
 
 
 def _environment(options: BatchOptions) -> dict[str, str]:
-    """A node keeps its own paths and devices. What decides the answers comes from the command."""
+    """Merge the node's variables over the command's, except those that decide the answers."""
     deciding = {variable for name in ENGINE_OPTIONS for variable in variables(name)}
     given = {k: v for k, v in options.environ.items() if k not in _THIS_MACHINE_ONLY}
     return given | {name: value for name, value in os.environ.items() if name not in deciding}

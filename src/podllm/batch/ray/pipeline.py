@@ -36,7 +36,7 @@ def answer_on_ray(
     on_ready: Callable[[float], None],
     save: Save,
 ) -> None:
-    """`on_ready` is told how many seconds ago the answering began."""
+    """Answer the unsaved rows. `on_ready` is told how many seconds ago the answering began."""
     # With auto-connect, a thread of Ray's that outlives the shutdown starts a new Ray.
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_AUTO_CONNECT="0")
     try:
@@ -66,7 +66,7 @@ def answer_on_ray(
 
 
 def check_address(address: str) -> None:
-    """Ray itself would try a wrong address for many minutes."""
+    """Refuse a wrong address at once. Ray itself would try it for many minutes."""
     if "://" in address:
         raise InvalidRequest(
             f"RAY_ADDRESS must be auto or the head's HOST:PORT, got {address}. "
@@ -83,7 +83,7 @@ def check_address(address: str) -> None:
 def _answers(
     ray: Any, options: BatchOptions, data: DataSet, saved: SavedRows
 ) -> Generator[Any, None, None]:
-    """Each group's results with the seconds that they took. Closing this stops the pipeline."""
+    """Yield each group's results with their seconds. Closing this stops the pipeline."""
     node = ray.get_runtime_context().get_node_id()
     here = {"num_cpus": 0, "label_selector": {"ray.io/node-id": node}}
     _configure(ray.data.DataContext.get_current())
@@ -126,7 +126,7 @@ def _on_engines(ray: Any, options: BatchOptions, groups: Any) -> Any:
 def gpus_per_engine(options: BatchOptions, available: float) -> int:
     if not available:
         return 0
-    settings = options.engine_settings()
+    settings = options.config
     names = [f"{kind}_parallel_size" for kind in ("tensor", "pipeline", "data")]
     each: int = prod(whole(1).read(name, settings.text(name) or 1) for name in names)
     wanted = each * (options.instances or 1)
@@ -156,7 +156,7 @@ class _GroupCounter:
 def _read(
     options: BatchOptions, data: DataSet, saved: SavedRows, counter: Any, _: Block
 ) -> Iterator[Block]:
-    """Stay a little ahead of the engines. Ray alone would read on until its store was full."""
+    """Yield groups a little ahead of the engines. Ray alone would fill its whole store."""
     import ray
 
     lead = options.jobs_at_once * (options.instances or 1) + internals.BLOCKS_PER_READ

@@ -18,7 +18,7 @@ _SPEAKERS = {
 
 
 def from_cell(value: Any) -> Any:
-    """A table holds a list as JSON text."""
+    """Parse a cell that holds a list as JSON text. Any other value passes unchanged."""
     if not (isinstance(value, str) and "".join(value[:40].split()).startswith(("[{", '["', "['"))):
         return value
     try:
@@ -33,8 +33,8 @@ def read_turns(value: Any) -> list[Turn]:
     return [_read_turn(turn) for turn in value]
 
 
-def odd_role(turns: list[Turn]) -> Any:
-    """The first that a chat template may not know."""
+def unknown_role(turns: list[Turn]) -> Any:
+    """Return the first role that a chat template may not know."""
     return next((turn["role"] for turn in turns if turn["role"] not in _ROLES), None)
 
 
@@ -57,7 +57,7 @@ def read_questions(value: list[Any]) -> list[Turn] | None:
 
 
 def from_history(pairs: Any) -> list[Turn]:
-    """Alpaca's earlier exchanges."""
+    """Make turns of Alpaca's earlier exchanges."""
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise InvalidRequest(f"history must be a list of [question, answer], got {show(pairs)}")
     roles = ("user", "assistant")
@@ -67,7 +67,7 @@ def from_history(pairs: Any) -> list[Turn]:
 
 
 def _read_turn(turn: Turn) -> Turn:
-    """A chat template would take "User" or "human" for a role of its own, and say nothing."""
+    """Normalise a turn. A chat template would silently take "User" or "human" for a new role."""
     turn = {folded(key): value for key, value in turn.items()}
     if "role" not in turn and turn.keys() >= {"from", "value"}:
         if (role := _SPEAKERS.get(folded(str(turn["from"])))) is None:

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, groupby, islice
-from operator import itemgetter
 from pathlib import Path
 
 from podllm.batch.reading.json_files import read_json
@@ -98,7 +97,7 @@ class DataSet:
         encoding: str | None = None,
         limit: int | None = None,
     ) -> None:
-        """`skip` holds the resolved paths of the batch's own files, which may be in the folder."""
+        """Find the files. `skip` holds the resolved paths of the batch's own, which are no data."""
         self._path = path
         self._reader = reader or RowReader()
         self._limit = limit
@@ -119,7 +118,12 @@ class DataSet:
         self._files = [DataFile(path, encoding) for path in paths]
 
     def rows(self) -> Iterator[Row]:
-        return (row for _, row in self._rows_by_file())
+        rows = (row for file in self._files for row in file.rows(self._reader))
+        positions = count()
+        for index, row in enumerate(islice(rows, self._limit)):
+            if self.only is None or index in self.only:
+                row.index, row.position = index, next(positions)
+                yield row
 
     def survey(self) -> Survey:
         """Read everything once, so that a fault on the last line costs no model load."""
@@ -127,25 +131,17 @@ class DataSet:
         survey = Survey(hashlib.sha256(digests).hexdigest())
         survey.notes += [f"{path} is not a data file, and is left out." for path in self._ignored]
         custom_ids: set[str] = set()
-        for _, rows in groupby(self._rows_by_file(), itemgetter(0)):
-            self._survey_file((row for _, row in rows), survey, custom_ids)
+        for _file_name, rows in groupby(self.rows(), lambda row: row.place.rpartition(",")[0]):
+            self._survey_file(rows, survey, custom_ids)
         if not survey.rows:
             raise InvalidRequest(" ".join([f"{self._path} holds no rows.", *survey.notes]))
         return survey
-
-    def _rows_by_file(self) -> Iterator[tuple[DataFile, Row]]:
-        rows = ((file, row) for file in self._files for row in file.rows(self._reader))
-        positions = count()
-        for index, (file, row) in enumerate(islice(rows, self._limit)):
-            if self.only is None or index in self.only:
-                row.index, row.position = index, next(positions)
-                yield file, row
 
     def _survey_file(self, rows: Iterable[Row], survey: Survey, custom_ids: set[str]) -> None:
         good, bad, first_problem = 0, 0, ""
         notes: dict[str, str] = {}
         for row in rows:
-            if row.unclear:
+            if row.is_ambiguous:
                 raise InvalidRequest(f"{row.place}: {row.problem}")
             if row.problem:
                 bad += 1
@@ -166,15 +162,12 @@ class DataSet:
 
 
 def _notes(row: Row, custom_ids: set[str]) -> Iterator[tuple[str, str]]:
-    """Each with its kind, of which only a file's first is shown."""
+    """Yield a row's warnings, each with its kind. Only a file's first of a kind is shown."""
     if row.note:
         yield "own", row.note
     if isinstance(row.input, str) and row.input.endswith(" "):
         yield "space", "the prompt ends with a space. Such spaces are kept, and change the answers."
     if row.is_request:
         if (custom_id := as_text(row.id)) in custom_ids:
-            yield (
-                "id",
-                f"the custom_id {show(row.id)} is used again, so several results will have it.",
-            )
+            yield "id", f"the custom_id {show(row.id)} is used again, so results will share it."
         custom_ids.add(custom_id)

@@ -18,7 +18,7 @@ _ONE_COLUMN = "\x1f"
 """A delimiter that text does not hold, so that a lone column keeps its unquoted commas."""
 _SENTENCE = re.compile(r"\S+\s+\S+\s+\S|[.?!,\u3002\uff1f\uff01]$")
 
-Lacking = Callable[[list[str]], str | None]
+ColumnCheck = Callable[[list[str]], str | None]
 """Says why a table with these columns has no prompt."""
 
 
@@ -35,8 +35,8 @@ class Line:
         return [cell.strip() for cell in self.cells if cell.strip()]
 
 
-def find_header(path: Path, head: list[str], column: str | None, lacking: Lacking) -> Line | None:
-    """`head` is the file's first lines. An empty file has no header."""
+def find_header(path: Path, head: list[str], column: str | None, check: ColumnCheck) -> Line | None:
+    """Find the header among `head`, the file's first lines. An empty file has none."""
     readings = [_split(head, delimiter) for delimiter in _DELIMITERS]
     if not all(readings):
         return None
@@ -50,7 +50,7 @@ def find_header(path: Path, head: list[str], column: str | None, lacking: Lackin
     if ranked:
         _, header = min(ranked, key=lambda candidate: candidate[0])
     else:
-        header = _only_column(path, readings, lacking)
+        header = _only_column(path, readings, check)
     return header if len(header.cells) > 1 else replace(header, delimiter=_ONE_COLUMN)
 
 
@@ -75,13 +75,13 @@ def _could_be_header(line: Line) -> bool:
     return not (_SENTENCE.search(line.names[0]) or line.names[0].startswith("# "))
 
 
-def _only_column(path: Path, readings: list[list[Line]], lacking: Lacking) -> Line:
-    """The header of a table with one column of any name. Raises for every other table."""
+def _only_column(path: Path, readings: list[list[Line]], check: ColumnCheck) -> Line:
+    """Find the header of a table with one column of any name. Raises for every other table."""
     tables = [line for lines in readings for line in lines[:-1] if _heads_table(line, lines)]
     widest = min(readings, key=lambda lines: (lines[0].number, -len(lines[0].cells)))
     header, *below = [line for line in widest if not line.names[0].startswith("# ")] or widest
     header = min(tables, key=lambda line: line.number, default=header)
-    if problem := lacking(header.names):
+    if problem := check(header.names):
         raise unreadable(path, header.number, problem)
     may_be_title = below and below[0].number > header.number + 1 and _could_be_header(below[0])
     if may_be_title or not _could_be_header(header):

@@ -15,7 +15,7 @@ _BUFFER_BYTES = 1 << 20
 
 def read_parquet(path: Path, reader: RowReader) -> Iterator[tuple[int, Row]]:
     for number, record in enumerate(parquet_records(path), 1):
-        if number == 1 and (problem := reader.lacking(record)):
+        if number == 1 and (problem := reader.missing_column_message(record)):
             raise InvalidRequest(f"{path}: {problem}")
         values = to_jsonable_python(record, bytes_mode="base64", fallback=str)
         yield number, reader.from_table(values, next(iter(values)))

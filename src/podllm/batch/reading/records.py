@@ -17,11 +17,11 @@ from podllm.batch.reading.columns import (
 )
 from podllm.batch.reading.conversations import Turn
 from podllm.batch.reading.template import WRITE_BRACES, Template, as_text
-from podllm.client.generating import with_system
 from podllm.client.packing import TOOL_OPTIONS
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import show
 from podllm.fields.names import one_edit_away
+from podllm.jobs.prompts import with_system
 from podllm.jobs.routes import OFFERED
 from podllm.jobs.sampling import SAMPLING_NAMES
 
@@ -44,7 +44,7 @@ class Row:
     """User turns that are each sent once the one before has its answer."""
     problem: str | None = None
     """Why the row cannot be sent."""
-    unclear: bool = False
+    is_ambiguous: bool = False
     """Whether the problem is that it has two meanings, which stops the whole batch."""
     note: str | None = None
     """What its reader may not expect."""
@@ -61,7 +61,7 @@ class Row:
         return self.fields.get("messages") or self.fields.get("prompt")
 
 
-class _Unclear(InvalidRequest):
+class _AmbiguousRow(InvalidRequest):
     pass
 
 
@@ -81,7 +81,7 @@ class RowReader:
 
     @property
     def named_column(self) -> str | None:
-        """One that a header must have."""
+        """A column that the options name, and so a header must have."""
         return self.template.columns[0] if self.template else self.column
 
     @property
@@ -89,8 +89,8 @@ class RowReader:
         match = re.fullmatch(r"\{([^{}\"]+)\}", self.system or "")
         return match[1] if match else None
 
-    def lacking(self, names: Collection[str]) -> str | None:
-        """Why a record with these columns has no prompt."""
+    def missing_column_message(self, names: Collection[str]) -> str | None:
+        """Say why a record with these columns has no prompt, or return None."""
         for column in self.template_columns:
             if find_column(names, column) is None:
                 unknown = f"the template has {{{column}}}, and no column is named so"
@@ -103,7 +103,7 @@ class RowReader:
         return no_prompt_column(names, self.column)
 
     def from_table(self, values: Mapping[str, Any], only: str) -> Row:
-        """Its columns set no option. `only` is the prompt where none has a usual name."""
+        """Read a table's record, which sets no option. `only` is the fallback prompt column."""
         return self._row(values, lambda row, others: _read_shape(row, others, only))
 
     def from_lmflow(self, instance: Any, column: str) -> Row:
@@ -126,10 +126,12 @@ class RowReader:
         return self._row(value, _read_job)
 
     def _row(self, record: Mapping[str, Any], read: Callable[[Row, dict[str, Any]], None]) -> Row:
-        """Whatever `read` does not take out of the record is kept."""
+        """Make a row. Whatever `read` does not take out of the record becomes its metadata."""
         row, others = Row(), dict(record)
         try:
-            if (self.named_column or self.system_column) and (problem := self.lacking(others)):
+            if (self.named_column or self.system_column) and (
+                problem := self.missing_column_message(others)
+            ):
                 raise InvalidRequest(problem)
             if self.template:
                 _fill(row, others, self.template)
@@ -144,8 +146,8 @@ class RowReader:
             elif not isinstance(row.input, str):
                 raise InvalidRequest(f"--embed needs a text, got {show(row.input)}")
         except InvalidRequest as error:
-            row.problem, row.unclear = error.message, isinstance(error, _Unclear)
-        _keep(row, others)
+            row.problem, row.is_ambiguous = error.message, isinstance(error, _AmbiguousRow)
+        _keep_metadata(row, others)
         return row
 
     def _add_system(self, row: Row, others: dict[str, Any]) -> None:
@@ -161,9 +163,10 @@ class RowReader:
             return
         if row.fields.get("apply_chat_template") is False:
             raise InvalidRequest("a system turn needs the chat template, which the row turns off.")
-        turns = with_system(row.fields.get("messages") or row.fields["prompt"], system)
+        prompt = row.fields.get("messages") or row.fields["prompt"]
+        turns = with_system(prompt, system, default=True)
         if as_text(own) and turns[0].get("content") != system:
-            turns = [{"role": "system", "content": system}, *turns]
+            turns = with_system(turns, system, default=False)
         row.fields.pop("prompt", None)
         row.fields["messages"] = turns
 
@@ -176,7 +179,7 @@ def _fill(row: Row, others: dict[str, Any], template: Template) -> None:
 
 
 def _read_job(row: Row, others: dict[str, Any]) -> None:
-    """A JSON record, which may have options of its own."""
+    """Read a JSON record, which may have options of its own."""
     names = {folded(key): key for key in reversed(others)}
     options = {*_OPTION_FIELDS, *(TOOL_OPTIONS if others.get(names.get("tools", "")) else ())}
     row.fields = {name: others.pop(key) for name, key in reversed(names.items()) if name in options}
@@ -214,14 +217,14 @@ def _read_shape(row: Row, others: dict[str, Any], only: str | None) -> None:
 
 
 def _is_alpaca(others: dict[str, Any], instruction: str, name: str) -> bool:
-    """`name` is the column that would be the prompt otherwise."""
+    """Whether the instruction is the prompt, and not the column `name`."""
     task, other = as_text(others[instruction]).strip(), as_text(others[name])
     if folded(name) in ("input", "instruction") or not other:
         return True
     if task in other:
         # Alpaca's own `text` is the whole example, with its answer.
         return bool(task) and folded(name) == "text" and _has_answer(others, other)
-    raise _Unclear(
+    raise _AmbiguousRow(
         f"the row has both {instruction} and {name}, so its prompt is unclear. Choose one with "
         f'--column, or join them with --template "{{{instruction}}} {{{name}}}".'
     )
@@ -233,7 +236,7 @@ def _has_answer(others: dict[str, Any], text: str) -> bool:
 
 
 def _read_alpaca(row: Row, others: dict[str, Any]) -> None:
-    """Dolly's data set calls the input `context`."""
+    """Join the instruction and its input, which Dolly's data set calls `context`."""
     parts = (as_text(take(others, name)) for name in ("instruction", "input", "context"))
     prompt = "\n\n".join(part for part in parts if part.strip())
     history = find_column(others, "history")
@@ -246,7 +249,7 @@ def _read_alpaca(row: Row, others: dict[str, Any]) -> None:
 
 
 def _read_column(row: Row, others: dict[str, Any], column: str) -> None:
-    """In a column of prompts, a number is a text that lost its quotes."""
+    """Read the prompt from one column. A number there is a text that lost its quotes."""
     if (name := find_column(others, column)) is None:
         raise InvalidRequest(no_prompt_column(others, column))
     if type(others[name]) in (int, float):
@@ -271,7 +274,7 @@ def _read_prompt(row: Row, others: dict[str, Any], name: str) -> None:
             others["reference" if "reference" not in others else "reference_turn"] = reference
         if turns and turns[-1]["role"] == "user" and not turns[-1].get("content"):
             raise InvalidRequest("the last user turn is empty.")
-        if role := conversations.odd_role(turns):
+        if role := conversations.unknown_role(turns):
             row.note = f"a turn has the role {show(role)}, which a chat template may leave out."
     elif isinstance(value[0], str) and len(value) > 1:
         raise InvalidRequest(
@@ -299,7 +302,7 @@ def _misspelt(name: str) -> str | None:
     return None if name in _LONG_FIELDS else one_edit_away(name, _LONG_FIELDS)
 
 
-def _keep(row: Row, others: dict[str, Any]) -> None:
+def _keep_metadata(row: Row, others: dict[str, Any]) -> None:
     row.id, row.metadata = take(others, "id"), others
     own = others.get("metadata")
     if isinstance(own, dict) and own.keys().isdisjoint(others):

@@ -17,10 +17,10 @@ csv.field_size_limit(2**31 - 1)
 
 def read_table(path: Path, encoding: str, reader: RowReader) -> Iterator[tuple[int, Row]]:
     head = list(islice(read_lines(path, encoding), _HEAD_LINES))
-    if not (header := find_header(path, head, reader.named_column, reader.lacking)):
+    if not (header := find_header(path, head, reader.named_column, reader.missing_column_message)):
         return
     names = _distinct(header.cells)
-    if problem := reader.lacking(header.names):
+    if problem := reader.missing_column_message(header.names):
         raise unreadable(path, header.number, problem)
     prompt = find_column(header.names, reader.column) or header.names[0]
     for column in reader.template_columns or [prompt]:

@@ -35,7 +35,7 @@ class Template:
         return cls(text, columns)
 
     def fill(self, cells: Mapping[str, Any]) -> str:
-        """In one pass, so braces in a cell stay as they are."""
+        """Substitute the cells in one pass, so braces in a cell stay as they are."""
         return _BRACES.sub(
             lambda mark: as_text(cells[mark[1]]) if mark[1] else mark[0][0], self.text
         )
