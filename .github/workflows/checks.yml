@@ -1,5 +1,5 @@
 # The slow checks, which download gigabytes. Each week too, since vLLM's newest release changes.
-name: Check the image and the GPU start
+name: Check the image, the GPU start and vLLM's newest release
 
 on:
   push:
@@ -30,3 +30,11 @@ jobs:
       - uses: actions/checkout@v5
       - uses: ./.github/actions/set-up
       - run: make check-gpu
+
+  vllm:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+      - uses: ./.github/actions/set-up
+      - run: make check-vllm

@@ -28,9 +28,9 @@ USUAL = {
     "load_format": "auto",
 }
 # What each STARTUP_PROFILE sets. "graphs" is how many CUDA graphs there are, and the largest.
-BALANCED = {"graphs": [23, 512], "plan": True}
-FAST = {"graphs": [10, 512], "plan": True, "load_format": "runai_streamer", "load_strategy": None}
-THROUGHPUT = {"graphs": [51, 512], "plan": False}
+BALANCED = {"graphs": [23, 512]}
+FAST = {"graphs": [10, 512], "load_format": "runai_streamer", "load_strategy": None}
+THROUGHPUT = {"graphs": [51, 512]}
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,12 @@ STARTS = {
         BLACKWELL,
         2,
         {
-            "STARTUP_PROFILE": "fast",  # Each of the next three wins over it.
+            "STARTUP_PROFILE": "fast",  # Each of the next two wins over it.
             "MODEL_LOADER_EXTRA_CONFIG": '{"enable_multithread_load": true}',
             "CUDAGRAPH_CAPTURE_SIZES": "8,24,40",
-            "VLLM_ENABLE_STARTUP_PLAN": "0",
         },
         {"gpus": 2, "attention": ["FLASHINFER"], "fused_allreduce": True, "load_strategy": None}
-        | {"graphs": [3, 40], "plan": False},
+        | {"graphs": [3, 40]},
     ),
     "w4a16": Start(
         "w4a16",
@@ -96,9 +95,8 @@ STARTS = {
         "hybrid",
         HOPPER,
         1,
-        decided={"attention": ["FLASH_ATTN", "GDN_ATTN"], "hopper_kernels": True},
-        # In 0.35 the model's class imports FlashInfer, which opens CUDA.
-        image_only=("start", "hopper_kernels"),
+        decided={"attention": ["FLASH_ATTN", "GDN_ATTN"], "start": "spawn"},
+        says=("because a library opened CUDA",),  # The model's class imports FlashInfer.
     ),
     "speculators": Start("speculators", HOPPER, 1, decided={"draft": ["eagle3", 3]}),
     "sparse": Start(

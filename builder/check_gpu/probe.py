@@ -14,7 +14,6 @@ from typing import Any
 from unittest.mock import MagicMock
 
 import torch
-from vllm import envs
 from vllm.v1.worker.worker_base import WorkerBase
 
 from builder.check_gpu import REPORT
@@ -37,7 +36,6 @@ def _decisions(config: Any) -> dict[str, Any]:
     draft = config.speculative_config
     graphs = config.compilation_config.cudagraph_capture_sizes
     backends = _build_layers(config)
-    linear = sys.modules.get("vllm.third_party.flash_linear_attention.ops.utils")
     return {
         "start": "spawn" if "--multiprocessing-fork" in sys.orig_argv else "fork",
         "driver": version.value,
@@ -52,8 +50,6 @@ def _decisions(config: Any) -> dict[str, Any]:
         "load_format": config.load_config.load_format,
         "graphs": [len(graphs), max(graphs, default=0)],
         "batch": config.scheduler_config.max_num_seqs,
-        "plan": envs.VLLM_ENABLE_STARTUP_PLAN,
-        "hopper_kernels": linear and linear.is_nvidia_hopper and linear.check_shared_mem(),
         "variables": dict(os.environ),
     }
 

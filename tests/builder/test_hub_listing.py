@@ -2,13 +2,16 @@
 
 import json
 import re
+import tomllib
 
 import pytest
 import requests
+from packaging.requirements import Requirement
 
 from builder.tools import ROOT, pins_file
 from podllm.config import Settings
 from podllm.config.aliases import main_name
+from podllm.vllm_releases import RELEASES, SHIPPED
 from tests.support.models import SMOL
 from tests.support.process import Process
 
@@ -43,11 +46,21 @@ def test_every_field_is_a_setting_and_shows_its_true_default(vllm):
 
 
 @pytest.mark.parametrize("config", [HUB, HUB_TESTS["config"]], ids=["listing", "tests"])
-def test_hosts_with_every_known_cuda_13_are_allowed(config):
+def test_hosts_with_the_images_cuda_or_a_later_one_are_allowed(config):
     """RunPod matches these exactly, and a newer driver runs an older CUDA."""
     minors = re.findall(r"^nvidia-cuda-\w+==13\.(\d+)", pins_file("gpu").read_text(), re.MULTILINE)
     newest = max(map(int, minors))
-    assert config["allowedCudaVersions"] == [f"13.{minor}" for minor in range(newest + 1)]
+    oldest = int(SHIPPED.cuda.removeprefix("13."))
+    assert config["allowedCudaVersions"] == [f"13.{minor}" for minor in range(oldest, newest + 1)]
+
+
+def test_the_image_the_pins_and_the_extra_follow_the_checked_releases():
+    assert f"ARG VLLM_VERSION=v{SHIPPED.version}\n" in (ROOT / "Dockerfile").read_text()
+    assert f"\nvllm=={SHIPPED.version}\n" in pins_file("gpu").read_text()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    releases = [f"0.{minor}.0" for minor in range(100)] + [f"{SHIPPED.version[:-1]}1"]
+    assert set(Requirement(extras["gpu"][0]).specifier.filter(releases)) == set(RELEASES)
 
 
 def test_what_is_found_automatically_is_left_empty():

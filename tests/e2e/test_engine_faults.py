@@ -19,7 +19,7 @@ pytestmark = pytest.mark.engine
 
 CONTEXT = 65_536
 STALL_SECONDS = 3
-ENDLESS = {"prompt": "Once", "max_tokens": CONTEXT - 10, "ignore_eos": True}
+ENDLESS = {"prompt": "Once", "max_tokens": CONTEXT - 10, "temperature": 0, "ignore_eos": True}
 ENDLESS_JOBS = [
     {**ENDLESS, "stream": True},
     {"openai_route": "/v1/completions", "openai_input": {**ENDLESS, "stream": True}},

@@ -62,7 +62,7 @@ def listed(server):
 @contextmanager
 def running(server, model):
     """A job that generates throughout the block."""
-    endless = {"prompt": COUNT, "max_tokens": 30_000, "ignore_eos": True, "stream": True}
+    endless = GREEDY | {"max_tokens": 30_000, "ignore_eos": True, "stream": True}
     job = call(server, "/run", {"input": endless | {"model": model}})["id"]
 
     def goes_on():

@@ -47,7 +47,7 @@ def write_tokenizer(folder, source, phrases=(), **config):
 
 def make_reciting_model(folder, family, phrases):
     """Whatever it is asked, it says these phrases, of which the last ends its turn."""
-    tokenizer = write_tokenizer(make_fast_model(folder), template(family), phrases)
+    tokenizer = write_tokenizer(make_fast_model(folder, vocabulary=1024), template(family), phrases)
     ids = [tokenizer.token_to_id(phrase) for phrase in phrases]
     weights = load_file(folder / "model.safetensors")
     for name in weights:

@@ -11,7 +11,6 @@ from rich import filesize
 
 from podllm.config import Config, Findings
 from podllm.engine.options import EngineOptions
-from podllm.engine.patches import speed_ups_apply
 from podllm.engine.start import caches
 from podllm.engine.start.clock import StartupClock
 from podllm.engine.start.variables import check_variables, set_variables
@@ -19,7 +18,6 @@ from podllm.errors import HostError
 from podllm.models.download import Download
 from podllm.models.locate import CacheDirs
 from podllm.models.refs import list_model_refs
-from podllm.system.fork_safety import may_fork
 from podllm.system.logs import hide_secrets
 
 log = logging.getLogger(__name__)
@@ -104,7 +102,3 @@ def _import_vllm(findings: Findings, *, needs_device: bool) -> None:
                 "and CUDA_VISIBLE_DEVICES. To run without a GPU, install podllm's `cpu` extra."
             )
         assume_cpu()
-    elif platform.is_cuda() and may_fork() and speed_ups_apply():
-        from podllm.engine.patches.fork import keep_cuda_closed
-
-        keep_cuda_closed()
