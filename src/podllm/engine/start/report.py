@@ -15,6 +15,7 @@ from podllm.models.shape import Shape, kv_value_bytes
 from podllm.system.logs import HIDDEN, redact
 
 _SECRETS = ("hf_token", "podllm_api_key")
+_ALSO_VLLMS = {"disable_log_stats", "enable_log_requests"}
 _NAMES_OF_FILES = ("model", "tokenizer", "hf_config_path", "spec_model")
 _SHOWN_AS_TYPED = (*_NAMES_OF_FILES, "tool_call_parser", "reasoning_parser")
 
@@ -35,11 +36,8 @@ def make_report(config: Config) -> dict[str, Any]:
                 "tool_call_parser": parsers.tool,
                 "reasoning_parser": parsers.reasoning,
             }
-        shared = ("disable_log_stats", "enable_log_requests")
         report["engine"] = {name: _shown(engine, name) for name in sorted(engine.given)}
-        report["engine"] |= {
-            n: getattr(settings, n) for n in shared if n in settings.model_fields_set
-        }
+        report["engine"] |= settings.model_dump(include=_ALSO_VLLMS, exclude_unset=True)
         report["automatic"] = {name: _shown(engine, name) for name in sorted(engine.automatic)}
         if "hf_overrides" in report["automatic"]:  # From ROPE_SCALING or ROPE_THETA.
             report["engine"]["hf_overrides"] = report["automatic"].pop("hf_overrides")

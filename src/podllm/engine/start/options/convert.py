@@ -51,8 +51,8 @@ def _one(action: argparse.Action, text: str) -> Any:
         return _number(action, text, kind)
     if kind is list:
         text = ",".join(read_list(text))
-    elif isinstance(action.metavar, list) or action.dest == "quantization":
-        text = text.lower() if is_choice(action, text) or action.dest == "quantization" else text
+    elif is_choice(action, text) or action.dest == "quantization":
+        text = text.lower()
     try:
         return _parse(action, text)
     except _PARSER_ERRORS as error:
