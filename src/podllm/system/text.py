@@ -33,7 +33,8 @@ def read_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
         try:
             blocks = iter(partial(file.read, BLOCK_BYTES), b"")
             for text in webencodings.iter_decode(blocks, fallback, "strict")[0]:
-                if line == 1 and "\0" in text[:100]:  # UTF-16 can be valid UTF-8 too.
+                # UTF-16 without a mark can be valid UTF-8, with NULs between its letters.
+                if line == 1 and text.count("\0", 0, 100) > 1:
                     raise UnicodeError
                 line += _line_ends(text)
                 yield text

@@ -146,6 +146,12 @@ def test_the_commands_system_prompt_gives_way_to_a_rows_own(data):
     assert inputs == [[common, HI], [common, HI], [BRIEF, HI], [BRIEF, HI]]
 
 
+def test_a_system_column_goes_first_in_a_conversations_own_system_turn(data):
+    other, same = ({"system": text, "messages": [BRIEF, HI]} for text in ("Be kind", "Be brief"))
+    inputs = [row.input for row in data(other, same).rows()]
+    assert inputs == [[turn("system", "Be kind\n\nBe brief"), HI], [BRIEF, HI]]
+
+
 def test_beside_a_named_column_a_system_column_is_sent_only_when_named_too(data):
     record = {"system": "Be brief", "body": "Hi"}
     survey = data(record, column="body").survey()

@@ -82,7 +82,7 @@ def test_a_space_that_may_be_unmeant_is_pointed_out(tmp_path):
 
 @pytest.mark.parametrize(
     "prompt",
-    ["café", "x0≤y0", "¿Qué? ¡Olé!!", "gęślą jaźń", "Şişli'ye", "\x1b[0m ok", "aBcD+/" * 99],
+    ["café", "x0≤y0", "¿Qué? ¡Olé!!", "gęślą jaźń", "Şişli'ye", "\x1b[0m\0ok", "aBcD+/" * 99],
     ids=range(7),
 )
 def test_utf8_is_read_as_it_is_however_odd_it_looks(tmp_path, prompt):
