@@ -85,6 +85,7 @@ _IGNORED_BECAUSE = {
         "typical_acceptance_sampler_posterior_alpha",
         *("typical_acceptance_sampler_posterior_threshold", "use_v2_block_manager"),
     ),
+    "vLLM dropped it after 0.32": ("disable_cascade_attn", "log_config_file", "mamba_cache_mode"),
     "requests are logged only with ENABLE_LOG_REQUESTS": ("disable_logging_request",),
     "choose a back end with STRUCTURED_OUTPUTS_CONFIG instead": ("guided_decoding_backend",),
     "use POOLER_CONFIG instead": ("override_pooler_config",),
@@ -133,7 +134,7 @@ _RESERVED_BECAUSE = {
         *("api_server_count", "data_parallel_multi_port_external_lb"),
         *("data_parallel_supervisor_port", "disable_access_log_for_endpoints"),
         *("disable_fastapi_docs", "dp_supervisor_*", "enable_offline_docs"),
-        *("enable_ssl_refresh", "grpc", "grpc_port", "h11_*", "headless", "help", "host"),
+        *("enable_ssl_refresh", "grpc", "grpc_port", "h11_*", "headless*", "help", "host"),
         *("middleware", "port", "root_path", "ssl_*", "uds", "*uvicorn_*"),
     ),
 }
@@ -188,6 +189,12 @@ _MAIN_NAMES = {alias.lower(): name for name, aliases in ALIASES.items() for alia
 
 def main_name(name: str) -> str:
     return _MAIN_NAMES.get(name, name)
+
+
+def opposite(name: str) -> str:
+    """Swap `enable_` and `disable_`. After 0.32, vLLM takes each such switch in both spellings."""
+    verb, _, rest = name.partition("_")
+    return {"enable": f"disable_{rest}", "disable": f"enable_{rest}"}.get(verb, "")
 
 
 def variables(name: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from functools import cache
 from importlib import resources
 
 from podllm.config import Config, Findings, Settings
-from podllm.config.aliases import TRANSLATED, main_name, variables
+from podllm.config.aliases import TRANSLATED, main_name, opposite, variables
 from podllm.errors import InvalidRequest
 from podllm.fields.values import clean, means_unset
 
@@ -29,7 +29,8 @@ def vllm_options() -> frozenset[str]:
 
 def is_setting(variable: str) -> bool:
     name = main_name(variable.lower())
-    is_option = name in vllm_options() or name in Settings.model_fields or name in TRANSLATED
+    is_vllms = not vllm_options().isdisjoint({name, opposite(name)})
+    is_option = is_vllms or name in Settings.model_fields or name in TRANSLATED
     is_known = (variable.isupper() and is_option) or _matches(variable, _LIBRARIES)
     return is_known and not _matches(variable, _LOCAL)
 

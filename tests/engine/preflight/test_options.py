@@ -6,6 +6,7 @@ import pytest
 
 from podllm.config import Config, Findings, Settings, with_options
 from podllm.config.aliases import REMOVED, TRANSLATED, variables, why_reserved
+from podllm.vllm_releases import installed_version
 
 pytestmark = pytest.mark.engine
 
@@ -26,7 +27,14 @@ def samples(action):
     if action.nargs == 0:
         return [("on", [flag])]
     choices = [str(choice) for choice in action.choices or () if choice is not None]
-    texts = choices or ["{}", "2", "0.5", "a=b", '{"method": "fp8"}']
+    texts = choices or [
+        "{}",
+        "2",
+        "0.5",
+        "a=b",
+        '{"method": "fp8"}',
+        '{"s3_allowed_uri_prefix": "s3://a/b/"}',
+    ]
     return [(text, [flag, text]) for text in texts]
 
 
@@ -57,7 +65,25 @@ def test_every_option_of_vllm_is_settable_or_reserved(parser):
 
 
 def test_no_option_that_vllm_has_is_treated_as_old(parser):
-    assert parser.options.keys() & {*REMOVED, *TRANSLATED} == set()
+    later = {name for name in REMOVED if "after 0.32" in REMOVED[name]}
+    still_there = later if installed_version() == "0.32.0" else set()
+    assert parser.options.keys() & {*REMOVED, *TRANSLATED} == still_there
+
+
+@pytest.mark.skipif(installed_version() == "0.32.0", reason="it has one spelling of each switch")
+@pytest.mark.parametrize(
+    ("variables", "name", "value"),
+    [
+        ({"DISABLE_PREFIX_CACHING": "true"}, "enable_prefix_caching", False),
+        ({"DISABLE_PREFIX_CACHING": "no"}, "enable_prefix_caching", True),
+        ({"VLLM_EXTRA_ARGS": "--disable-prefix-caching"}, "enable_prefix_caching", False),
+        ({"ENABLE_SLIDING_WINDOW": "false"}, "disable_sliding_window", True),
+    ],
+)
+def test_a_switch_in_its_opposite_spelling_means_the_opposite(parser, variables, name, value):
+    from podllm.engine.start.options.parser import parse_options
+
+    assert getattr(parse_options(parser, Config(variables)).args, name) is value
 
 
 @pytest.mark.parametrize(

@@ -2,17 +2,19 @@
 
 import argparse
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from podllm.config import Config, Settings
-from podllm.config.aliases import why_reserved
+from podllm.config.aliases import opposite, why_reserved
 from podllm.config.raw import RawSetting
 from podllm.config.resolve import combine
 from podllm.engine.options import EngineOptions
 from podllm.engine.start.options.convert import convert, is_choice
+from podllm.fields.values import read_boolean
 
 try:
     from vllm.entrypoints.launchers import cli_args as cli_args
@@ -47,6 +49,9 @@ def parse_options(parser: Parser, config: Config) -> EngineOptions:
         name = parser.name_of(given.name)
         if name not in parser.options or why_reserved(name) or name in Settings.model_fields:
             continue
+        if name == opposite(given.name):
+            with suppress(ValueError):  # It is refused below, as it was written.
+                given = replace(given, text=str(not read_boolean(given.text)))
         if not given.unset or is_choice(parser.options[name], given.text):
             entries[name].append(replace(given, name=name))
 
