@@ -34,7 +34,7 @@ def _decisions(config: Any) -> dict[str, Any]:
     driver.cuDriverGetVersion(ctypes.byref(version))
     torch.cuda.init()  # Fails in a process that was forked after CUDA was opened.
     draft = config.speculative_config
-    graphs = config.compilation_config.cudagraph_capture_sizes
+    graphs = _captured_sizes(config.compilation_config)
     backends = _build_layers(config)
     return {
         "start": "spawn" if "--multiprocessing-fork" in sys.orig_argv else "fork",
@@ -51,6 +51,16 @@ def _decisions(config: Any) -> dict[str, Any]:
         "graphs": [len(graphs), max(graphs, default=0)],
         "batch": config.scheduler_config.max_num_seqs,
         "variables": dict(os.environ),
+    }
+
+
+def _captured_sizes(compilation: Any) -> set[int]:
+    """The lists that the model runner reads. After vLLM 0.32, prefill and decode have one each."""
+    if not hasattr(compilation, "prefill_cudagraph_capture_token_sizes"):
+        return set(compilation.cudagraph_capture_sizes)
+    return {
+        *(compilation.prefill_cudagraph_capture_token_sizes or ()),
+        *(compilation.decode_cudagraph_capture_request_sizes or ()),
     }
 
 

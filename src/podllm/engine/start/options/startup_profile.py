@@ -15,6 +15,12 @@ from podllm.models.locate import ResolvedModel
 
 # A batch is padded to the next size that has a graph: by up to 100% with one bit, 25% with three.
 _SIGNIFICANT_BITS = {"fast": 1, "balanced": 3}
+# vLLM 0.32 has only the last. Later releases capture the first two, and keep their union there.
+_GRAPH_SIZES = (
+    "prefill_cudagraph_capture_token_sizes",
+    "decode_cudagraph_capture_request_sizes",
+    "cudagraph_capture_sizes",
+)
 _LOADING_OPTIONS = ("load_format", "safetensors_load_strategy", "model_loader_extra_config")
 
 
@@ -45,11 +51,11 @@ def _can_stream(engine: EngineOptions, config: Any, model: ResolvedModel) -> boo
 
 def chooses_graph_sizes(args: Namespace) -> bool:
     """Whether the operator chose the graph sizes. Ask before vLLM fills in its own."""
-    compilation = args.compilation_config
+    lists = (getattr(args.compilation_config, name, None) for name in _GRAPH_SIZES)
     return bool(
         args.cudagraph_capture_sizes
-        or compilation.cudagraph_capture_sizes
-        or compilation.compile_sizes
+        or any(lists)
+        or args.compilation_config.compile_sizes
         or args.performance_mode == "interactivity"
     )
 
@@ -58,10 +64,13 @@ def thin_out_graphs(config: Any, settings: Settings) -> None:
     """Capture fewer of the CUDA graphs that vLLM has planned, up to the same batch size."""
     compilation, bits = config.compilation_config, _SIGNIFICANT_BITS.get(settings.startup_profile)
     # With a draft model, the sizes are multiples of its length.
-    if bits and compilation.cudagraph_capture_sizes and not config.speculative_config:
-        compilation.cudagraph_capture_sizes = _fewer(
-            compilation.cudagraph_capture_sizes, bits, config.scheduler_config.max_num_seqs
-        )
+    if not bits or config.speculative_config:
+        return
+    kept: set[int] = set()
+    for name in _GRAPH_SIZES:
+        if sizes := getattr(compilation, name, None):
+            kept.update(_fewer(sizes, bits, config.scheduler_config.max_num_seqs))
+            setattr(compilation, name, [size for size in sizes if size in kept])
 
 
 def _fewer(sizes: Sequence[int], bits: int, full_batch: int) -> list[int]:
