@@ -23,7 +23,7 @@ DEFAULTS = GenerationConfig()
 @configure
 class PodllmConfig:
     endpoint: str = "http://127.0.0.1:8000"
-    """An endpoint's id or URL. Its key is `RUNPOD_API_KEY`."""
+    """An endpoint's id or URL. Its key is `RUNPOD_API_KEY`, or off RunPod `PODLLM_API_KEY`."""
 
 
 @GENERATORS("podllm", config_class=PodllmConfig)

@@ -102,7 +102,7 @@ async def test_jobs_that_cannot_be_cancelled_are_listed_with_commands_that_work(
         await endpoint.connection.close()
         (message,) = caplog.messages
         endpoint.faults.clear()
-        script = "RUNPOD_API_KEY=key\n" + message.split("\n", 1)[1]
+        script = "PODLLM_API_KEY=key\n" + message.split("\n", 1)[1]
         assert await (await asyncio.create_subprocess_exec("sh", "-c", script)).wait() == 0
     assert sorted(endpoint.cancelled) == sorted(listed_in(message)) == sorted(endpoint.jobs)
     assert endpoint.keys == {"Bearer key"}

@@ -1,7 +1,10 @@
+import asyncio
+
 import pytest
 
-from podllm import InvalidRequest
+from podllm import Generator, InvalidRequest
 from podllm.client.target import find_target
+from tests.client.scripted_endpoint import scripted
 
 
 @pytest.mark.parametrize(
@@ -37,6 +40,42 @@ def test_only_runpod_itself_needs_a_key():
     assert find_target("http://127.0.0.1:8000", None, {}).api_key is None
     with pytest.raises(InvalidRequest, match="RUNPOD_API_KEY"):
         find_target("abc", None, {})
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "key"),
+    [
+        ("abc", "account"),
+        ("https://api.runpod.ai/v2/abc", "account"),
+        ("https://abc.api.runpod.ai/v1", "account"),
+        ("https://gateway.example/runpod/abc", "account"),
+        ("https://gateway.example/runpod-other/abc", "own"),
+        ("http://api.runpod.ai/v2/abc", "own"),
+        ("https://api.runpod.ai.example/v2/abc", "own"),
+        ("https://other.example/api.runpod.ai/", "own"),
+        ("https://abc-8000.proxy.runpod.net", "own"),  # Anybody's pod.
+        ("http://127.0.0.1:8000", "own"),
+    ],
+)
+def test_the_accounts_key_goes_only_to_runpod_or_the_configured_base_url(endpoint, key):
+    environ = {"RUNPOD_API_KEY": "account", "PODLLM_API_KEY": "own"}
+    environ["RUNPOD_ENDPOINT_BASE_URL"] = "https://gateway.example/runpod/"
+    assert find_target(endpoint, None, environ).api_key == key
+
+
+async def test_another_server_never_sees_the_accounts_key(monkeypatch):
+    monkeypatch.setenv("RUNPOD_API_KEY", "account")
+    monkeypatch.delenv("PODLLM_API_KEY", raising=False)
+
+    def generate(url):
+        with Generator.connect(url) as llm:
+            llm.generate("a")
+
+    async with scripted() as endpoint:
+        await asyncio.to_thread(generate, endpoint.url)
+        monkeypatch.setenv("PODLLM_API_KEY", "own")
+        await asyncio.to_thread(generate, endpoint.url)
+    assert endpoint.keys == {None, "Bearer own"}
 
 
 def test_a_proxy_is_used_for_other_hosts_only(monkeypatch):

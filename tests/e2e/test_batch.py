@@ -125,9 +125,10 @@ def test_an_endpoint_that_cannot_do_the_batch_fails_no_row(tmp_path):
     with serve(FAKE, PODLLM_API_KEY="right-key") as server:
         batch.flags += ("--endpoint", server.url)
         assert "missing or wrong" in batch.run("--api-key", "wrong-key", expect=2)
-        log = batch.run("--model", "other", expect=2, RUNPOD_API_KEY="right-key")
+        assert "PODLLM_API_KEY) is missing" in batch.run(expect=2, RUNPOD_API_KEY="right-key")
+        log = batch.run("--model", "other", expect=2, PODLLM_API_KEY="right-key")
         assert "serves fake, not other" in log
-        batch.run("--model", "adapter", "--overwrite", RUNPOD_API_KEY="right-key")  # Not listed.
+        batch.run("--model", "adapter", "--overwrite", PODLLM_API_KEY="right-key")  # Not listed.
         batch.flags += ("--overwrite",)
         batch.run("--api-key", "right-key")
 

@@ -164,7 +164,7 @@ def _answer(
 
 def _connect(options: BatchOptions) -> Connection:
     assert options.endpoint
-    return connect(options.endpoint, options.api_key or options.environ.get("RUNPOD_API_KEY"))
+    return connect(options.endpoint, options.api_key, options.environ)
 
 
 async def _check_endpoint(options: BatchOptions) -> str | None:

@@ -58,7 +58,7 @@ def batch(
     batch_size: Annotated[int | None, _option("Rows per job; 16 by default.", "N")] = None,
     window: Annotated[int | None, _option("Rows under way; 2048 by default.", "N")] = None,
     endpoint: Annotated[str | None, _option("Use this deployed endpoint.", "ID|URL")] = None,
-    api_key: Annotated[str | None, _option("Its key; RUNPOD_API_KEY by default.", "KEY")] = None,
+    api_key: Annotated[str | None, _option("Its key, if not from a variable.", "KEY")] = None,
     instances: Annotated[int | None, _option("Use this many engines, on Ray.", "N")] = None,
     overwrite: Annotated[
         bool, _switch("--overwrite", "Replace an output, or progress that does not fit.")

@@ -66,7 +66,7 @@ class Cancels:
             header = f" -H {shlex.quote(f'{WORKER_HEADER}: strict {worker}')}" if worker else ""
             lines.append(
                 f"for id in {shlex.join(job_id for _, job_id in jobs)}; do curl -X POST{header} "
-                f'-H "Authorization: Bearer $RUNPOD_API_KEY" '
+                f'-H "Authorization: Bearer ${self._target.key_variable}" '
                 f"{shlex.quote(self._target.url)}/cancel/$id; sleep 0.1; done"
             )
         if known:

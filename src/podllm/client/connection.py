@@ -189,6 +189,8 @@ class Connection:
                 logger.warning("%s", warning)
 
 
-def connect(endpoint: str, api_key: str | None = None) -> Connection:
+def connect(
+    endpoint: str, api_key: str | None = None, environ: Mapping[str, str] = os.environ
+) -> Connection:
     """Make a connection to an endpoint's id or URL. Nothing is sent yet."""
-    return Connection(find_target(endpoint, api_key, os.environ))
+    return Connection(find_target(endpoint, api_key, environ))

@@ -72,7 +72,10 @@ class Generator:
 
     @classmethod
     def connect(cls, endpoint: str, api_key: str | None = None, *, wrap: None = None) -> Self:
-        """Use a deployed endpoint, by its id or URL. The key defaults to `RUNPOD_API_KEY`."""
+        """Use a deployed endpoint, by its id or URL.
+
+        The key defaults to `RUNPOD_API_KEY` on RunPod, and to `PODLLM_API_KEY` anywhere else.
+        """
         if wrap is not None:
             raise InvalidRequest(
                 f"wrap cannot go with a deployed endpoint. {RUNS_IN_WORKER}", "wrap"

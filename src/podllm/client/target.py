@@ -10,6 +10,7 @@ from podllm.errors import InvalidRequest, PodllmError
 
 RUNPOD_URL = "https://api.runpod.ai/v2"
 _LOAD_BALANCER_DOMAIN = ".api.runpod.ai"
+_ON_RUNPOD = re.compile(r"https://([\w-]+\.)?api\.runpod\.ai(:443)?(/|$)", re.IGNORECASE)
 # RunPod's console shows an endpoint's URL with one of these at its end.
 _ROUTE = re.compile(r"(/run|/runsync|/health|/openai/v1|/openai|/v1)?/*$")
 
@@ -23,23 +24,34 @@ class Target:
     why_gone: Callable[[], PodllmError | None] = lambda: None
     """Set once nothing will ever answer again, which only a local engine can know."""
     is_load_balancer: bool = False
+    key_variable: str = "PODLLM_API_KEY"
+    """The variable whose key may be sent to this URL."""
 
 
 def find_target(endpoint: str, api_key: str | None, environ: Mapping[str, str]) -> Target:
-    """Resolve an endpoint's id or URL, and its key, without calling it."""
-    url = _url((endpoint or "").strip(), environ.get("RUNPOD_ENDPOINT_BASE_URL") or RUNPOD_URL)
-    key = (api_key or environ.get("RUNPOD_API_KEY", "")).strip().removeprefix("Bearer ")
-    if not key and url.startswith(RUNPOD_URL):
+    """Resolve an endpoint's id or URL, and its key, without calling it.
+
+    The account's key goes only to RunPod, or to what the user has configured in its place.
+    """
+    base_url = (environ.get("RUNPOD_ENDPOINT_BASE_URL") or RUNPOD_URL).rstrip("/")
+    url = _url((endpoint or "").strip(), base_url)
+    on_runpod = _ON_RUNPOD.match(url)
+    is_accounts = on_runpod or f"{url}/".startswith(f"{base_url}/")
+    variable = "RUNPOD_API_KEY" if is_accounts else "PODLLM_API_KEY"
+    key = (api_key or environ.get(variable, "")).strip().removeprefix("Bearer ")
+    if not key and on_runpod:
         raise InvalidRequest("RunPod needs a key: give api_key or set RUNPOD_API_KEY.", "api_key")
     if not (key.isascii() and key.isprintable()):
         raise InvalidRequest("The API key holds a character that no key has.", "api_key")
     is_load_balancer = str(urlsplit(url).hostname).endswith(_LOAD_BALANCER_DOMAIN)
-    return Target(url, key or None, _proxy(url), is_load_balancer=is_load_balancer)
+    return Target(
+        url, key or None, _proxy(url), is_load_balancer=is_load_balancer, key_variable=variable
+    )
 
 
 def _url(endpoint: str, base_url: str) -> str:
     is_id = re.fullmatch(r"[\w-]+", endpoint, re.ASCII)
-    url = f"{base_url.rstrip('/')}/{endpoint}" if is_id else endpoint
+    url = f"{base_url}/{endpoint}" if is_id else endpoint
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

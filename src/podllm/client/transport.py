@@ -163,7 +163,7 @@ class Transport:
             return said
         message = f"{self._name} answered HTTP {status}: {said.message[:1000].strip()}"
         if status in (401, 403):
-            advice = "The key (api_key or RUNPOD_API_KEY) is missing or wrong."
+            advice = f"The key (api_key or {self.target.key_variable}) is missing or wrong."
             return InvalidRequest(f"{advice} {message}", "api_key", status)
         if status == 404:
             return InvalidRequest(f"No such endpoint. {message}", "endpoint", status)

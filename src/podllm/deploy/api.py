@@ -61,7 +61,8 @@ class Api:
             raise InvalidRequest(f"{URL_VARIABLE} must be a URL like {RUNPOD_API}, got {url!r}.")
         if not has_account(environ):
             raise InvalidRequest("Set RUNPOD_API_KEY to a key from RunPod's console.")
-        self._target = find_target(url.rstrip("/").removesuffix("/v2"), None, environ)
+        key = environ["RUNPOD_API_KEY"]
+        self._target = find_target(url.rstrip("/").removesuffix("/v2"), key, environ)
 
     async def __aenter__(self) -> Self:
         key = {"Authorization": f"Bearer {self._target.api_key}"}

@@ -142,7 +142,7 @@ def _expect(wanted: str, holds: bool, got: object) -> None:
 
 
 def smoke(
-    endpoint: Annotated[str, typer.Argument(help="Its id or URL. The key is RUNPOD_API_KEY.")],
+    endpoint: Annotated[str, typer.Argument(help="Its id or URL.")],
     cold_start: Annotated[float, typer.Option(help="Seconds to wait for the first answer.")] = 900,
 ) -> None:
     """Check a deployed text-generation endpoint. Exit 0 if every check passes."""
