@@ -4,11 +4,10 @@ import os
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from functools import cache
-from importlib import resources
 
-from podllm.config import Config, Findings, Settings
-from podllm.config.aliases import TRANSLATED, main_name, opposite, variables
+from podllm.config import Config, Findings
+from podllm.config.aliases import main_name, variables
+from podllm.config.known import is_option
 from podllm.errors import InvalidRequest
 from podllm.fields.values import clean, means_unset
 
@@ -21,17 +20,8 @@ _LOCAL = (
 _PATH = re.compile(r"[^\0]*/[^\0]*|[\w.-]+\.(ya?ml|jinja|json|py)")
 
 
-@cache
-def vllm_options() -> frozenset[str]:
-    """A copy of the names, because deploying needs no vLLM. A test holds it to the real parser."""
-    return frozenset(resources.files(__package__).joinpath("vllm_options.txt").read_text().split())
-
-
 def is_setting(variable: str) -> bool:
-    name = main_name(variable.lower())
-    is_vllms = not vllm_options().isdisjoint({name, opposite(name)})
-    is_option = is_vllms or name in Settings.model_fields or name in TRANSLATED
-    is_known = (variable.isupper() and is_option) or _matches(variable, _LIBRARIES)
+    is_known = is_option(variable) or _matches(variable, _LIBRARIES)
     return is_known and not _matches(variable, _LOCAL)
 
 

@@ -14,4 +14,4 @@ def test_the_copy_of_vllms_option_names_is_whole(parser):
     settable = {name for name in names if parser.name_of(name) in parser.options}
     passed_on = {name for name in settable if not why_reserved(parser.name_of(name))}
     missing = {name for name in passed_on if not is_setting(name.upper())}
-    assert sorted(missing) == [], "Add these to deploy/vllm_options.txt."
+    assert sorted(missing) == [], "Add these to config/vllm_options.txt."
