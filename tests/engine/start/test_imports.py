@@ -6,10 +6,12 @@ from tests.support.process import Process
 
 PROGRAM = """
 import sys
-from podllm.engine.patches.imports import import_compiler, quick_imports
+from podllm.config import Config
+from podllm.engine.patches.imports import import_compiler
+from podllm.engine.start.report import make_report
 
-with quick_imports():
-    import podllm.engine.start.preflight.checks, podllm.engine.start.load
+assert make_report(Config({"MODEL_NAME": "/no/model"}))["errors"]  # It imports as a start does.
+import podllm.engine.start.load
 import vllm.v1.worker.cpu_worker
 from vllm.ray.lazy_utils import is_in_ray_actor
 

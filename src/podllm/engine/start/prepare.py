@@ -11,6 +11,7 @@ from rich import filesize
 
 from podllm.config import Config, Findings
 from podllm.engine.options import EngineOptions
+from podllm.engine.patches.imports import quick_imports
 from podllm.engine.start import caches
 from podllm.engine.start.clock import StartupClock
 from podllm.engine.start.variables import check_variables, set_variables
@@ -76,7 +77,7 @@ def run_preflight(
 ) -> tuple[EngineOptions, Any]:
     """Import vLLM, wait for the search, and return what `run_checks` does."""
     set_variables(config)
-    with clock.phase("import"):
+    with clock.phase("import"), quick_imports():
         _import_vllm(config.findings, needs_device=starting)
         from podllm.engine.start.preflight.checks import run_checks
     with clock.phase("finding the model"):
