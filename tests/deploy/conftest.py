@@ -9,7 +9,8 @@ import pytest
 from huggingface_hub import constants
 
 from podllm.cli import main
-from podllm.deploy import api, endpoints, worker_logs
+from podllm.client import management
+from podllm.deploy import endpoints, worker_logs
 from podllm.deploy.variables import is_setting
 from tests.support.hub import hub_in_this_process
 from tests.support.model_configs import LLAMA_8B
@@ -36,9 +37,9 @@ class Ended:
 def isolated(monkeypatch, tmp_path):
     """No key, no settings and no .env of a developer's, and no address of RunPod's to fall to."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(api, "RUNPOD_API", "nowhere")
+    monkeypatch.setattr(management, "RUNPOD_API", "nowhere")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(api, "OUTAGE_PATIENCE", 0.5)
+    monkeypatch.setattr(management, "OUTAGE_PATIENCE", 0.5)
     monkeypatch.setattr(endpoints, "LOOKS_AFTER_A_LOST_REPLY", (0, 0))
     monkeypatch.setattr(worker_logs, "POLL_SECONDS", 0.05)
     monkeypatch.setattr(worker_logs, "QUIET_SECONDS", 0.5)

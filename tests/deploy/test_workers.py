@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import pytest
 
+from podllm.client.management import Api
 from podllm.deploy import worker_logs
-from podllm.deploy.api import Api
 from podllm.deploy.stock_image import INSTALL_FAILED
 from tests.support.runpod_api import Fault
 

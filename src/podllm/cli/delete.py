@@ -9,8 +9,8 @@ from podllm.cli.output import NameOrId, Yes, confirm, environment
 def delete(name: NameOrId, yes: Yes = False) -> None:
     """Delete an endpoint, which stops its workers and cancels its jobs."""
 
+    from podllm.client.management import Api
     from podllm.deploy import endpoints
-    from podllm.deploy.api import Api
 
     environ = environment()
 

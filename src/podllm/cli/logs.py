@@ -17,8 +17,8 @@ def logs(
 ) -> None:
     """Print the logs of an endpoint's workers, each line after its worker's id."""
 
+    from podllm.client.management import Api
     from podllm.deploy import endpoints, worker_logs
-    from podllm.deploy.api import Api
 
     environ = environment()
 

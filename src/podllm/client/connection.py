@@ -13,10 +13,11 @@ from itertools import count
 from typing import Any, Self
 
 from podllm.client.job import Job, JobFailed, text_pieces, worth_repeating
+from podllm.client.lookup import resolve
 from podllm.client.packing import ROWS_PER_JOB, Pack, encode, pack_rows
 from podllm.client.results import Answer, Usage
 from podllm.client.schema import Schema
-from podllm.client.target import Target, find_target
+from podllm.client.target import Target
 from podllm.client.transport import Transport
 from podllm.errors import InvalidRequest, PodllmError
 from podllm.system.tasks import task_group
@@ -192,5 +193,5 @@ class Connection:
 def connect(
     endpoint: str, api_key: str | None = None, environ: Mapping[str, str] = os.environ
 ) -> Connection:
-    """Make a connection to an endpoint's id or URL. Nothing is sent yet."""
-    return Connection(find_target(endpoint, api_key, environ))
+    """Make a connection to an endpoint's name, id or URL. Only a name makes a call."""
+    return Connection(resolve(endpoint, api_key, environ))

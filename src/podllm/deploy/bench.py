@@ -1,24 +1,23 @@
 """Measures an endpoint: its first answer, the smoke checks, then each level of a load."""
 
 import asyncio
-import re
 import time
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
-from podllm.client.target import Target, find_target
+from podllm.client import lookup
+from podllm.client.management import Api, Json
+from podllm.client.target import Target
 from podllm.client.transport import Transport
 from podllm.config import Findings
 from podllm.deploy import endpoints, smoke, worker_logs
-from podllm.deploy.api import Api, Json, has_account
 from podllm.deploy.describe import dollars
 from podllm.deploy.first_answer import ask_first
 from podllm.deploy.load import Load, run_level
 from podllm.deploy.pools import read_catalog
 from podllm.errors import InvalidRequest, PodllmError, ServerError
 
-_RUNPOD_URL = re.compile(r"https://(?:api\.runpod\.ai/v2/([\w-]+)|([\w-]+)\.api\.runpod\.ai)(/.*)?")
 _CHECK_SECONDS = 60
 
 
@@ -66,19 +65,13 @@ async def bench(
 async def _find(
     name: str, environ: Mapping[str, str], price: float | None, cleanup: AsyncExitStack
 ) -> Subject:
-    on_runpod = _RUNPOD_URL.fullmatch(name)
-    if has_account(environ) and (on_runpod or "://" not in name):
-        api = await cleanup.enter_async_context(Api(environ))
-        try:
-            endpoint = await endpoints.get(api, on_runpod[1] or on_runpod[2] if on_runpod else name)
-        except InvalidRequest as refusal:
-            if refusal.code != 403:  # Such a key may still send jobs.
-                raise
-        else:
-            catalog = await read_catalog(environ, Findings())
-            price = price or catalog.worker_price(endpoint.get("gpu"))
-            return Subject(endpoints.target_of(endpoint, environ), price, (api, endpoint))
-    return Subject(find_target(name, None, environ), price)
+    target, endpoint = await lookup.locate(name, environ)
+    if not endpoint:
+        return Subject(target, price)
+    lookup.hide_secrets_in(endpoint.get("env"))
+    api = await cleanup.enter_async_context(Api(environ))
+    catalog = await read_catalog(environ, Findings())
+    return Subject(target, price or catalog.worker_price(endpoint.get("gpu")), (api, endpoint))
 
 
 def _announce(subject: Subject, load: Load) -> str:

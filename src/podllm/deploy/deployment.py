@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Mapping
 
+from podllm.client import lookup
+from podllm.client.management import Api, Json
 from podllm.config import Findings
 from podllm.deploy import endpoints
-from podllm.deploy.api import Api, Json
 from podllm.deploy.describe import snippets
 from podllm.deploy.first_answer import StartWatch
 from podllm.deploy.pools import read_catalog
@@ -23,7 +24,9 @@ def prepare(
 
     async def find() -> Json | None:
         async with Api(environ) as api:
-            return await endpoints.find(api, choices.name)
+            endpoint = await lookup.find(api, choices.name)
+        lookup.hide_secrets_in(endpoint and endpoint.get("env"))
+        return endpoint
 
     existing = None if as_new else asyncio.run(find())
     catalog = asyncio.run(read_catalog(environ, findings, choices.image))
@@ -36,7 +39,7 @@ async def apply(proposal: Proposal, environ: Mapping[str, str], wait: float) -> 
         endpoint = proposal.existing or await endpoints.create(api, proposal.body)
         if proposal.existing and proposal.changes:
             endpoint = await endpoints.update(api, endpoint, proposal.changes)
-        target = endpoints.target_of(endpoint, environ)
+        target = lookup.target_of(endpoint, environ)
         print(f"{endpoint['name']} has the id {endpoint['id']}, and is at {target.url}", flush=True)
         if wait:
             try:

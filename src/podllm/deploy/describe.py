@@ -4,9 +4,9 @@ import json
 import shlex
 from contextlib import suppress
 
+from podllm.client.lookup import is_load_balancer
+from podllm.client.management import Json
 from podllm.client.target import Target
-from podllm.deploy.api import Json
-from podllm.deploy.endpoints import is_load_balancer
 from podllm.deploy.pools import Catalog
 from podllm.deploy.request import FLASHBOOT
 from podllm.deploy.stock_image import URL_SECRETS

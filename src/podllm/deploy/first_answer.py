@@ -6,11 +6,11 @@ from collections import deque
 from dataclasses import dataclass
 
 from podllm.client.job import Job, JobFailed
+from podllm.client.management import Api, Json
 from podllm.client.packing import encode
 from podllm.client.target import Target
 from podllm.client.transport import Transport
 from podllm.deploy import endpoints, worker_logs
-from podllm.deploy.api import Api, Json
 from podllm.deploy.stock_image import INSTALL_FAILED
 from podllm.errors import InvalidRequest, PodllmError, ServerError, StartupError
 from podllm.system.tasks import task_group

@@ -1,7 +1,7 @@
 """The GPUs that a deployment asks for."""
 
+from podllm.client.management import Json
 from podllm.config import Findings
-from podllm.deploy.api import Json
 from podllm.deploy.plan import MOST_GPUS, Plan
 from podllm.deploy.pools import Catalog, Pool
 from podllm.deploy.request import Choices

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from podllm.client.management import Json
 from podllm.client.target import Target
-from podllm.deploy.api import Json
 from podllm.errors import ServerError, read_error
 from podllm.jobs import sse
 

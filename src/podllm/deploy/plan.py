@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
-from podllm.deploy.api import Json
+from podllm.client.management import Json
 from podllm.deploy.needs import Needs
 from podllm.deploy.pools import Catalog, Pool
 from podllm.models.splits import automatic_split

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from podllm.client.management import Api, Json, has_account
 from podllm.config import Findings
-from podllm.deploy.api import Api, Json, has_account
 from podllm.deploy.stock_image import min_cuda
 from podllm.errors import InvalidRequest, PodllmError
 from podllm.fields.names import hint

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from podllm.client import lookup
+from podllm.client.management import Json
 from podllm.config import Config, Findings
 from podllm.config.aliases import variables
 from podllm.config.settings import RUNPOD_VOLUME
-from podllm.deploy import endpoints
-from podllm.deploy.api import Json
 from podllm.deploy.describe import aligned, describe_price, facts, list_changes, shown_variables
 from podllm.deploy.hardware import choose_gpu
 from podllm.deploy.needs import read_needs
@@ -55,7 +55,7 @@ class Proposal:
 
     def shown_request(self) -> Json:
         body = {**self.body, "env": shown_variables(self.body)}
-        return {"method": "POST", "path": endpoints.PATH, "body": body}
+        return {"method": "POST", "path": lookup.PATH, "body": body}
 
 
 def hide_secrets_of(choices: Choices, environ: Mapping[str, str]) -> None:

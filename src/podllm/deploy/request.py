@@ -4,11 +4,11 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from podllm.client.lookup import is_load_balancer
+from podllm.client.management import Json
 from podllm.config import Settings
 from podllm.config.settings import FIXED_CONCURRENCY
 from podllm.deploy import stock_image
-from podllm.deploy.api import Json
-from podllm.deploy.endpoints import is_load_balancer
 from podllm.deploy.variables import is_setting
 from podllm.errors import InvalidRequest
 

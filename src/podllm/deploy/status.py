@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Mapping
 
+from podllm.client import lookup
+from podllm.client.management import Api, Json
 from podllm.client.target import Target
 from podllm.client.transport import Transport
 from podllm.config import Findings
 from podllm.deploy import endpoints
-from podllm.deploy.api import Api, Json
 from podllm.deploy.describe import describe_price, facts
 from podllm.deploy.pools import read_catalog
 from podllm.errors import PodllmError
@@ -17,7 +18,7 @@ _HEALTH_SECONDS = 10
 
 async def list_endpoints(environ: Mapping[str, str]) -> Json:
     async with Api(environ) as api:
-        listed = await api.list(endpoints.PATH, "endpoints")
+        listed = await api.list(lookup.PATH, "endpoints")
     rows = [
         {"name": one["name"], "id": one["id"]}
         | {key.lower(): facts(one).get(key, "") for key in ("type", "GPUs", "workers")}
@@ -31,14 +32,14 @@ async def read_status(name: str, environ: Mapping[str, str]) -> Json:
     async with Api(environ) as api:
         endpoint = await endpoints.get(api, name)
         workers = await endpoints.list_workers(api, endpoint)
-    target, catalog = endpoints.target_of(endpoint, environ), await read_catalog(environ, findings)
+    target, catalog = lookup.target_of(endpoint, environ), await read_catalog(environ, findings)
     if not endpoint["workers"]["max"]:
         findings.warn(
             "It may have no workers, so it cannot answer. RunPod does that to an endpoint after a "
             "week without use; `podllm deploy` undoes it."
         )
     # A load balancer has no queue, and any call to it would start a worker.
-    jobs = None if endpoints.is_load_balancer(endpoint) else await _count_jobs(target, findings)
+    jobs = None if lookup.is_load_balancer(endpoint) else await _count_jobs(target, findings)
     return {
         "id": endpoint["id"],
         "name": endpoint["name"],

@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
+from podllm.client import lookup
+from podllm.client.management import Api, Json
 from podllm.deploy import endpoints
-from podllm.deploy.api import Api, Json
 from podllm.errors import InvalidRequest, ServerError
 from podllm.system.tasks import task_group
 
@@ -17,7 +18,7 @@ _CONNECT_SECONDS = 75.0
 
 
 def _path(endpoint: Json, worker_id: str) -> str:
-    return f"{endpoints.PATH}/{endpoint['id']}/workers/{worker_id}/logs"
+    return f"{lookup.PATH}/{endpoint['id']}/workers/{worker_id}/logs"
 
 
 async def recent_lines(api: Api, endpoint: Json, worker_id: str, tail: int) -> list[str]:
