@@ -24,6 +24,8 @@ EVERY_KIND = [
     "engine/test_native_jobs.py",
     "engine/test_openai_jobs.py",
     "engine/test_route_fields.py",
+    "engine/test_whole_requests.py",
+    "jobs/test_client_types.py",
     "engine/parsers/test_on_the_engine.py",
     "engine/test_configured_worker.py",
     "engine/test_adapters_on_demand.py",

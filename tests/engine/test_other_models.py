@@ -58,6 +58,9 @@ def test_rerank_score_and_classify():
         for path in ("/v1/rerank", "/v2/rerank", "/rerank"):
             results = call(server, path, {"query": query, "documents": documents})["results"]
             assert [result["index"] for result in results] == [1, 0]
+        objects = [{"text": text} for text in documents]
+        (best,) = route(server, "/v1/rerank", query=query, documents=objects, top_k=1)["results"]
+        assert (best["index"], best["document"]["text"]) == (1, documents[1])
         for path in ("/v1/score", "/score"):
             wrong, right = call(server, path, {"text_1": query, "text_2": documents})["data"]
             assert right["score"] > wrong["score"]
@@ -79,6 +82,9 @@ def test_transcription():
             upload = body | {"file": speech, "model": "openai/whisper-tiny"}
             assert client.audio.transcriptions.create(**upload).text == text
             assert client.audio.transcriptions.create(**upload, response_format="text") == text
+            timed = upload | {"response_format": "verbose_json"}
+            with pytest.raises(openai.BadRequestError, match="does not time words"):
+                client.audio.transcriptions.create(**timed, timestamp_granularities=["word"])
         parts = route(server, path, stream=True, **body)
         assert (
             "".join(part["choices"][0]["delta"]["content"] for part in parts).strip()

@@ -98,6 +98,16 @@ def test_every_part_is_seen_with_its_role(route, body, expected):
     assert "".join(text for role, text in said(job) if role == "system") == "First\n\na"
 
 
+def test_the_texts_of_documents_are_seen():
+    plain = {"type": "document", "title": "a", "source": {"type": "text", "data": "b"}}
+    parts = {"type": "document", "source": {"type": "content", "content": [{"text": "c"}]}}
+    found = {"type": "search_result", "source": "d", "content": [{"text": "e"}]}
+    image = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
+    result = {"type": "tool_result", "content": [plain, parts, found, image]}
+    job = view({"route": MESSAGES, "body": {"messages": [{"role": "user", "content": [result]}]}})
+    assert said(job) == [("tool", text) for text in "abcde"]
+
+
 def test_many_prompts_are_told_apart_and_token_ids_take_no_system_prompt():
     first, ids, last = view({"prompt": ["a", [1, 2], "c"]}).prompts
     assert (first.kind, ids.kind, ids.texts, last.texts[0].index) == ("text", "tokens", [], 2)

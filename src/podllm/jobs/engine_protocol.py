@@ -78,6 +78,10 @@ class ModelInfo:
     """Whether the chat template has a place for a request's `tools`."""
     parses_tools: bool = True
     """Whether a parser reads tool calls out of answers."""
+    tool_types: tuple[str, ...] = ("function", "custom", "namespace")
+    """The types of tool that `/v1/responses` shows to the model."""
+    uses_harmony: bool = False
+    """Whether conversations are rendered in gpt-oss's format, with no chat template."""
     loads_adapters: bool = False
     """Whether the engine looks for adapters that `adapters` lacks, and refuses those it cannot."""
 

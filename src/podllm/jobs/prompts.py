@@ -21,10 +21,11 @@ _CONVERSATION_FIELDS = {
 """By route, the field of the turns, and that of the system prompt where it has its own."""
 _REASONING = ("thinking", "reasoning", "reasoning_content")
 _TEXT_KEYS = ("content", "text", "output", "summary", "refusal", *_REASONING)
+_DOCUMENT_KEYS = ("title", "context", "source", "content")
 _ROLES = {"developer": "system", "function": "tool", "tool_result": "tool"}
 _ROLES |= dict.fromkeys(("function_call_output", "custom_tool_call_output"), "tool")
 _ROLES |= dict.fromkeys(_REASONING, "reasoning")
-_DEEPEST = 8
+_DEEPEST = 10
 
 
 class PromptView:
@@ -131,7 +132,9 @@ def _texts(holder: Any, key: Any, role: str, index: int, depth: int = 0) -> Iter
             role = _ROLES.get(named, named)
         elif isinstance(kind := value.get("type"), str):
             role = _ROLES.get(kind, role)
-        for name in _TEXT_KEYS:
+        is_document = value.get("type") in ("document", "search_result")
+        is_plain_source = key == "source" and value.get("type") == "text"
+        for name in _DOCUMENT_KEYS if is_document else ("data",) if is_plain_source else _TEXT_KEYS:
             if name in value:
                 yield from _texts(value, name, _ROLES.get(name, role), index, depth + 1)
 

@@ -15,10 +15,12 @@ from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.renderers.hf import resolve_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.tool_parsers import utils as tool_utils
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from podllm.engine.options import EngineOptions
 from podllm.engine.patches import speed_ups_apply
+from podllm.engine.patches.prefill import continue_prefills
 from podllm.engine.patches.route_logprobs import serialize_logprobs_off_loop
 from podllm.engine.patches.startup import tokenizer_copies_put_off
 from podllm.engine.patches.tool_parser import confine_tool_parser
@@ -82,6 +84,8 @@ class AppBuilder:
         await init_app_state(llm, app.state, self._args, tasks)
         if self.options.confines_tool_parser:
             confine_tool_parser(app.state)
+        if messages := getattr(app.state, "anthropic_serving_messages", None):
+            continue_prefills(messages)
         serialize_logprobs_off_loop(app.state)
         _answer_own_bugs_with_500(app)
         app.state.server = SimpleNamespace(should_exit=False)  # Its error handlers expect one.
@@ -120,6 +124,12 @@ def describe_model(llm: SharedLLM, app: Any, options: EngineOptions) -> ModelInf
         output_cap=chat and chat.override_max_tokens,
         steps_may_merge=not (reasons or renderer.use_harmony),
         routes=_offered_routes(app),
+        uses_harmony=renderer.use_harmony,
+        tool_types=(
+            *ModelInfo.tool_types,
+            *(("tool_search",) if hasattr(tool_utils, "is_client_tool_search") else ()),
+            *(("mcp", "web_search_preview", "code_interpreter") if args.tool_server else ()),
+        ),
         shows_tools=not options.parsers or options.parsers.shows_tools,
         # vLLM takes tools for these two formats even with no parser.
         parses_tools=bool(

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from podllm.errors import InvalidRequest
-from podllm.fields.casts import FLAG, OBJECT, TEXT, Cast, expect, show, whole
-from podllm.fields.names import one_edit_away
+from podllm.fields.casts import FLAG, OBJECT, TEXT, Cast, expect, whole
 from podllm.jobs.prompts import user_turn
 from podllm.jobs.sampling import SAMPLING_NAMES
 from podllm.jobs.stream import Batching
+from podllm.jobs.unread import FOR_THE_MODEL, refuse_unread
 
 Message = dict[str, Any]
 
@@ -89,7 +89,7 @@ class NativeInput(Batching):
 
 
 _OWN_NAMES = {*NativeInput.model_fields, "batch_size"}
-_GUESSABLE = sorted(name for name in {*_OWN_NAMES, *SAMPLING_NAMES} if len(name) >= 6)
+_KNOWN_NAMES = _OWN_NAMES | SAMPLING_NAMES
 _PROMPT_LIKE = ("text", "input_ids", "inputs", "prompts", "prompt_token_ids")
 
 
@@ -107,10 +107,8 @@ def sort_input(job_input: dict[str, Any]) -> SortedInput:
     """Read the job's own fields, and set the rest aside."""
     given = {name: value for name, value in job_input.items() if value is not None}
     given.pop("metadata", None)
-    others = {k: v for k, v in given.items() if k not in _OWN_NAMES and k not in SAMPLING_NAMES}
-    for name in others:
-        if meant := one_edit_away(name, (known for known in _GUESSABLE if known not in given)):
-            raise InvalidRequest(f"{show(name)} is not a field of input. Is it {meant}?", name)
+    others = {k: v for k, v in given.items() if k not in _KNOWN_NAMES}
+    refuse_unread(given, _KNOWN_NAMES, FOR_THE_MODEL, "input")
     for name, other in (("prompt", "messages"), ("messages", "prompt")):
         if given.get(name) in ("", []) and given.get(other):  # A form sends every field.
             del given[name]

@@ -7,6 +7,7 @@ from podllm.config import Settings
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import show
 from podllm.jobs import limits, routes
+from podllm.jobs.conversation import settle_messages
 from podllm.jobs.engine_protocol import ModelInfo
 from podllm.jobs.formats.native.input import NativeInput, sort_input
 from podllm.jobs.request import Request
@@ -42,6 +43,8 @@ def read_native(job_input: dict[str, Any], settings: Settings, model: ModelInfo)
             )
     parameters = {k: v for k, v in own.sampling_params.items() if k not in _TOOL_NAMES}
     sampling, prompts = read_sampling(parameters, given.parameters), own.list_prompts()
+    if own.messages:
+        prompts = list(map(settle_messages, prompts))
     _check_against_model(sampling, model)
     served = [*model.names, *model.adapters]
     if own.model not in (None, *served) and not model.loads_adapters:
@@ -74,9 +77,11 @@ def read_native(job_input: dict[str, Any], settings: Settings, model: ModelInfo)
 
 
 def _keep_last(sampling: Sampling, settings: Settings, context: int) -> int | None:
+    """Return the most tokens that a prompt keeps. For -1, an answer takes at most half from it."""
     if (count := sampling.truncate_prompt_tokens) == -1:
-        answer = sampling.max_tokens or min(settings.default_max_tokens, context // 2)
-        count = max(1, context - answer)
+        answer = min(sampling.max_tokens or settings.default_max_tokens, context // 2)
+        # A length past the context asks only for whatever room the prompt leaves.
+        count = context - (1 if (sampling.max_tokens or 0) >= context else answer)
     return count and min(count, context - 1)
 
 

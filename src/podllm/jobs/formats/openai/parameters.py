@@ -102,6 +102,7 @@ def _lower_length(body: dict[str, Any], name: str, context: int) -> None:
     """Lower a length to the context. The route would refuse more, and lowers the rest itself."""
     thinking = body.get("thinking")
     budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
-    if isinstance(budget, int) and context <= budget < body[name]:
-        body["thinking"] = {"type": "adaptive"}  # A budget must be below the length.
+    # Such a budget limits nothing. vLLM refuses it past the length, or with no reasoning parser.
+    if isinstance(budget, int) and min(context, body[name] - 1) <= budget < body[name]:
+        body["thinking"] = {"type": "adaptive"}
     body[name] = min(body[name], context)

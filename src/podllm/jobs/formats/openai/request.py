@@ -9,9 +9,13 @@ from podllm.errors import InvalidRequest
 from podllm.fields.casts import show
 from podllm.fields.names import Fields, unknown_name
 from podllm.jobs import routes
+from podllm.jobs.conversation import settle_messages
 from podllm.jobs.engine_protocol import ModelInfo
 from podllm.jobs.formats.native.input import NativeInput, sort_input
+from podllm.jobs.formats.openai.fields import settle_fields
+from podllm.jobs.formats.openai.messages import settle_anthropic
 from podllm.jobs.formats.openai.parameters import settle_parameters, to_route_fields
+from podllm.jobs.formats.openai.responses import settle_responses
 from podllm.jobs.formats.openai.tools import settle_tools
 from podllm.jobs.request import Request
 from podllm.jobs.routes import CHAT, COMPLETIONS
@@ -19,9 +23,12 @@ from podllm.jobs.samples import SamplePlan, plan_samples
 from podllm.jobs.sampling import CASTS, SAMPLING_NAMES, read_sampling
 from podllm.jobs.shape import BODY_NAMES, ROUTE_NAMES
 from podllm.jobs.stream import Batching
+from podllm.jobs.unread import FOR_THE_MODEL
 
 logger = logging.getLogger(__name__)
 
+_ANTHROPIC = (routes.MESSAGES, routes.COUNT_TOKENS)
+_IN_A_BODY = {*SAMPLING_NAMES, *NativeInput.model_fields, *FOR_THE_MODEL, "tools"}
 _BESIDE_A_BODY = {"method", "metadata", "use_openai_format", "batch_size", *Batching.model_fields}
 
 
@@ -43,7 +50,7 @@ def read_openai(job_input: dict[str, Any], settings: Settings, model: ModelInfo)
             given.add("route" if name in ROUTE_NAMES else "body", job_input[name], name)
     body_name = given.typed.get("body", "openai_input")
     for name in {*present} - {*ROUTE_NAMES, *BODY_NAMES, *_BESIDE_A_BODY}:
-        if name in SAMPLING_NAMES or name in NativeInput.model_fields:
+        if name in _IN_A_BODY:
             raise InvalidRequest(f"In an OpenAI job, {name} belongs in {body_name}", name)
         logger.warning("Not a field of input, and so not read: %s", show(name))
     path, model_id = routes.split(given.values.get("route", CHAT))
@@ -110,22 +117,20 @@ def _read_body(
 ) -> RouteRequest:
     """Make a body one that the route honours in full, or refuse it."""
     body = {name: value for name, value in given.items() if value is not None}  # Null means unset.
-    for name in ("previous_response_id", "background"):
-        if route == routes.RESPONSES and body.get(name):
-            raise InvalidRequest(
-                f"{name} needs state that workers do not share. Send the whole conversation as "
-                "input, and wait for or stream the answer.",
-                name,
-            )
     if routes.OFFERED[route] == "POST" and body.get("model") in (None, ""):
         body["model"] = model.names[0]
+    settle_fields(body, route, model.routes[route])
     settle_parameters(body, route, model)
+    if route == routes.RESPONSES:
+        settle_responses(body, model)
+    elif route in _ANTHROPIC:
+        settle_anthropic(body, model)
     calls_function = settle_tools(body, route, model)
+    if route not in _ANTHROPIC and isinstance(body.get("messages"), list):
+        body["messages"] = settle_messages(body["messages"])
     samples = _plan(body, route, model)
     if hides_logprobs := samples.needs_logprobs and body.get("logprobs", False) is False:
         body["logprobs"] = True if route == CHAT else 0
-    if unknown := [show(name) for name in body if name not in model.routes[route]][:20]:
-        logger.warning("%s has no field %s; it is passed on unread.", route, ", ".join(unknown))
     keep_last = body.get("truncate_prompt_tokens")
     if keep_last is not None and route in (CHAT, COMPLETIONS):
         # vLLM's default too, but it cuts a huge text before tokenizing only if this is set.
