@@ -3,7 +3,7 @@
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from podllm.errors import InvalidRequest, PodllmError, ServerError, StartupError
+from podllm.errors import InvalidRequest, PodllmError, RateLimited, ServerError, StartupError
 
 if TYPE_CHECKING:
     from podllm.client import Generator, Sample, generate
@@ -21,6 +21,7 @@ __all__ = [
     "JobView",
     "PodllmError",
     "PromptView",
+    "RateLimited",
     "Sample",
     "ServerError",
     "StartupError",

@@ -1,6 +1,7 @@
-"""The three kinds of failure, and their form on the wire: OpenAI's error object."""
+"""The kinds of failure, and their form on the wire: OpenAI's error object."""
 
 import json
+import math
 from typing import Any, ClassVar
 
 
@@ -37,6 +38,27 @@ class ServerError(PodllmError):
     """Worth a retry."""
 
 
+class RateLimited(ServerError):
+    """Worth a retry after `retry_after` seconds, which HTTP callers get as `Retry-After`."""
+
+    type = "rate_limit_error"
+    default_code = 429
+
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        code: int | None = None,
+        *,
+        retry_after: float = 1,
+    ) -> None:
+        super().__init__(message, param, code)
+        self.retry_after = max(math.ceil(retry_after), 0)
+
+    def body(self) -> dict[str, Any]:
+        return {"error": {**super().body()["error"], "retry_after": self.retry_after}}
+
+
 class StartupError(PodllmError):
     """The operator's to fix."""
 
@@ -65,5 +87,8 @@ def read_error(error: object) -> PodllmError:
         return ServerError(text)
     kinds = (InvalidRequest, StartupError)
     kind = next((kind for kind in kinds if kind.type == fields.get("type")), ServerError)
-    code = fields.get("code")
-    return kind(str(fields["message"]), fields.get("param"), code if type(code) is int else None)
+    code, wait = fields.get("code"), fields.get("retry_after")
+    said = str(fields["message"]), fields.get("param"), code if type(code) is int else None
+    if fields.get("type") == RateLimited.type and type(wait) is int:
+        return RateLimited(*said, retry_after=wait)
+    return kind(*said)

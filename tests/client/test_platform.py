@@ -17,6 +17,7 @@ from podllm.client.transport import Transport
 from podllm.deploy.smoke import run_checks
 from tests.client.scripted_endpoint import echo, running, scripted
 from tests.support.process import Process
+from tests.support.runpod_api import KEY, RunPod
 
 pytestmark = pytest.mark.usefixtures("no_retry_pauses")
 JOB = {"prompt": "hi"}
@@ -25,6 +26,11 @@ JOB = {"prompt": "hi"}
 @pytest.fixture
 def short_window(monkeypatch):
     monkeypatch.setattr(rate_limits, "WINDOW", 0.5)
+
+
+@pytest.fixture
+def old_jobs(monkeypatch):
+    monkeypatch.setattr("podllm.client.job.LONG_POLL_AFTER", 0)
 
 
 async def open_jobs(endpoint, count):
@@ -97,7 +103,7 @@ async def test_jobs_that_cannot_be_cancelled_are_listed_with_commands_that_work(
     async with scripted(running) as endpoint:
         endpoint.workers, endpoint.faults["cancel"] = workers, [503] * 1000
         calls = await open_jobs(endpoint, 4)
-        await endpoint.until(lambda: endpoint.calls["status-sync"] >= 4)
+        await endpoint.until(lambda: sum("polls" in job for job in endpoint.jobs.values()) == 4)
         await interrupt(calls)
         await endpoint.connection.close()
         (message,) = caplog.messages
@@ -129,7 +135,14 @@ async def test_a_second_ctrl_c_on_a_batch_lists_the_jobs_that_are_left(tmp_path)
     assert "Traceback" not in batch.log
 
 
-async def test_a_job_is_awaited_with_long_polls():
+async def test_a_short_job_is_not_held_up_by_a_long_poll():
+    async with scripted() as endpoint:
+        assert await endpoint.connection.run(JOB) == echo(JOB)["output"]
+    assert endpoint.calls == {"run": 1, "status": 1}
+
+
+@pytest.mark.usefixtures("old_jobs")
+async def test_an_old_job_is_awaited_with_long_polls():
     async with scripted(running) as endpoint:
         calls = await open_jobs(endpoint, 1)
         await endpoint.until(lambda: "polls" in endpoint.jobs["job-0"])
@@ -141,6 +154,7 @@ async def test_a_job_is_awaited_with_long_polls():
 @pytest.mark.parametrize(
     ("fault", "asked"), [(404, 1), (403, 1), (web.Response(text="{}"), 1), (500, 2), (429, 2)]
 )
+@pytest.mark.usefixtures("old_jobs")
 async def test_status_decides_where_status_sync_fails(fault, asked):
     async with scripted() as endpoint:
         endpoint.faults["status-sync"] = [fault]
@@ -212,3 +226,20 @@ async def test_smoke_makes_each_openai_call_once_and_only_to_a_worker_that_is_up
         endpoint.faults["openai"] = [524] * 3
         assert not await run_checks(Transport(Target(endpoint.url)), cold_start=60)
     assert endpoint.calls["openai"] == 1
+
+
+def test_a_cold_load_balancers_silence_is_not_taken_for_an_outage(monkeypatch):
+    monkeypatch.setattr("podllm.client.transport.READ_TIMEOUT", 0.01)
+    monkeypatch.setattr("podllm.client.transport.FIRST_CONTACT_PATIENCE", 0)
+
+    async def run_one(target):
+        async with Connection(target) as connection:
+            return await connection.run(JOB | {"max_tokens": 1})
+
+    with RunPod() as runpod:
+        scaling = {"type": "REQUEST_COUNT", "requestCount": 1}
+        endpoint = runpod.add("a", type="LOAD_BALANCER", scaling=scaling, env={"LOAD_BALANCER": 1})
+        target = Target(endpoint.config["requestUrls"]["base"], KEY, is_load_balancer=True)
+        (chunk,) = asyncio.run(run_one(target))
+    assert chunk["choices"][0]["text"] == " 0"
+    assert endpoint.calls[:2] == ["ping", "run"]

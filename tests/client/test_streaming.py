@@ -1,6 +1,9 @@
 import pytest
 
 from podllm import InvalidRequest, ServerError
+from podllm.client.job import Job, event_texts
+from podllm.client.target import Target
+from podllm.client.transport import Transport
 from tests.client.scripted_endpoint import failed, scripted
 
 pytestmark = pytest.mark.usefixtures("no_retry_pauses")
@@ -76,3 +79,39 @@ async def test_closing_the_connection_cancels_a_stream_that_is_being_held():
         await endpoint.connection.close()
         await pieces.aclose()
     assert endpoint.cancelled == ["job-0"]
+
+
+EVENTS = ["data: 1\n\n", "data: 2\n\n", "data: 3\n\ndata: [DONE]\n\n"]
+NUMBERED = [f"id: {number}\n{text}" for number, text in enumerate(EVENTS)]
+RESTARTED = "id: 0\ndata: 9\n\n"
+
+
+async def read_events(chunks, output=NUMBERED, status="COMPLETED"):
+    async with scripted(lambda _: {"status": status, "output": output, "chunks": chunks}) as api:
+        transport = Transport(Target(api.url))
+        try:
+            async with Job(transport, b'{"input": {}}') as job:
+                texts = [text async for text in event_texts(job)]
+        finally:
+            await transport.close()
+    assert not api.cancelled
+    return texts
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2], [0, 0, 1, 0, 2, 2], [0, 2], [1, 2], [0, 1], []])
+async def test_openai_events_come_once_though_chunks_repeat_or_are_lost(order):
+    assert await read_events([NUMBERED[number] for number in order]) == EVENTS
+
+
+async def test_a_stream_ends_at_its_last_event_and_its_job_is_left_to_finish():
+    assert await read_events(NUMBERED, None, "IN_PROGRESS") == EVENTS
+
+
+async def test_chunks_without_numbers_are_read_from_the_result():
+    assert await read_events([EVENTS[0], *EVENTS], EVENTS) == EVENTS
+
+
+@pytest.mark.parametrize("later", [[RESTARTED, *NUMBERED[1:]], []])
+async def test_a_job_that_was_started_again_is_not_spliced_onto_its_first_try(later):
+    with pytest.raises(ServerError, match="started again"):
+        await read_events([NUMBERED[0], *later], [RESTARTED, *NUMBERED[1:]])

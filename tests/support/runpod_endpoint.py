@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import threading
+from collections import defaultdict, deque
 from contextlib import ExitStack
 
 import aiohttp
@@ -13,6 +14,8 @@ from tests.support.process import READY, Process
 from tests.support.queue import Queue
 
 _LOOK_EVERY = 0.01
+_STREAM_POLL_SECONDS = 0.2
+_WORKER = "X-Runpod-Worker-Id"
 
 
 class Worker:
@@ -51,6 +54,14 @@ class Endpoint:
         self.workers = []
         self._started = 0
         self._streamed = {}
+        self.calls = []
+        """The first part of each call's path, such as `run`."""
+        self.edge_seconds = 100
+        """An unstreamed call that waits so long is cut, and its job runs on."""
+        self.load_balancer_hold = 300
+        self.cuts_streams_after = None
+        """A job's reader gets only so many chunks, with no sign that more were made."""
+        self._faults = defaultdict(deque)
         self._stopping = []
         self._cleanup = ExitStack()
         self.queue = self._cleanup.enter_context(Queue(poll_seconds=0.1))
@@ -95,7 +106,21 @@ class Endpoint:
         summary = {kind: statuses.count(kind) for kind in kinds} | {"total": len(workers)}
         return {"workers": workers, "summary": summary, "endpointVersion": self.version}
 
+    def inject(self, call, *faults):
+        """The next calls of this name get these of the queue's `Fault`s. None lets one pass."""
+        self._faults[call].extend(faults)
+
     async def answer(self, request, route):
+        self.calls.append(call := route.partition("/")[0])
+        if not (fault := self._faults[call] and self._faults[call].popleft()):
+            return await self._answer(request, route)
+        if fault.accepted:
+            await self._answer(request, route)
+        if fault.reset:
+            request.transport.abort()
+        return web.Response(status=fault.status or 500, body=fault.body, headers=fault.headers)
+
+    async def _answer(self, request, route):
         if self.config["type"] == "LOAD_BALANCER":
             return await self._pass_on(request, route)
         call, _, rest = route.partition("/")
@@ -107,12 +132,18 @@ class Endpoint:
             job = self._submit((await request.json())["input"])
         elif not (job := self.queue.jobs.get(rest)):
             raise web.HTTPNotFound(text="job not found")
+        wait = int(request.query.get("wait", 90_000)) / 1000
         if call == "stream":
+            await asyncio.sleep(_STREAM_POLL_SECONDS)
             return web.json_response(self._stream(job))
         if call == "cancel":
             await asyncio.to_thread(self.queue.cancel, job)
-        elif call in ("runsync", "status-sync"):
-            await _until(job.ended.is_set, int(request.query.get("wait", 90_000)) / 1000)
+        elif call == "status-sync":
+            await asyncio.sleep(wait)  # Even on a job that has ended.
+        elif call == "runsync":
+            has_ended = await _until(job.ended.is_set, min(wait, self.edge_seconds))
+            if not has_ended and wait > self.edge_seconds:
+                return web.Response(status=524)
         return web.json_response({"id": job.id, "status": job.status, **_result(job)})
 
     def _submit(self, job_input):
@@ -130,15 +161,17 @@ class Endpoint:
         }
 
     def _stream(self, job):
-        status, uploads = job.status, job.chunk_uploads[self._streamed.get(job.id, 0) :]
-        self._streamed[job.id] = self._streamed.get(job.id, 0) + len(uploads)
+        status, read = job.status, self._streamed.get(job.id, 0)
+        uploads = job.chunk_uploads[read : self.cuts_streams_after]
+        self._streamed[job.id] = read + len(uploads)
         return {"status": status, "stream": [json.loads(upload.body) for upload in uploads]}
 
     async def _openai(self, request, route):
         body = await request.json()
         job = self._submit({"openai_route": route, "openai_input": body})
         if not body.get("stream"):
-            await _until(job.ended.is_set)
+            if not await _until(job.ended.is_set, self.edge_seconds):
+                return web.Response(status=524)
             return web.json_response({"error": job.error} if job.error else job.output[0])
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
@@ -155,14 +188,22 @@ class Endpoint:
 
     async def _pass_on(self, request, route):
         self.wake()
-        if not self.workers or self.workers[0].status() != "IDLE":
-            raise web.HTTPBadRequest(text="no workers available")
-        url, body = f"{self.workers[0].url}/{route}", await request.read()
+        worker = await _until(
+            lambda: next((one for one in self.workers if one.status() == "IDLE"), None),
+            self.load_balancer_hold,
+        )
+        if not worker:
+            return web.json_response({"detail": "timed out waiting for worker"}, status=400)
+        if request.headers.get(_WORKER, f"strict {worker.id}") != f"strict {worker.id}":
+            raise web.HTTPNotFound(text="worker not found")
+        url, body = f"{worker.url}/{route}", await request.read()
         options = {"data": body, "params": request.query}
         options["headers"] = {"Content-Type": request.content_type}
         async with aiohttp.request(request.method, url, **options) as answer:
-            kind = {"Content-Type": answer.content_type}
-            response = web.StreamResponse(status=answer.status, headers=kind)
+            headers = {"Content-Type": answer.content_type, _WORKER: worker.id}
+            if retry_after := answer.headers.get("Retry-After"):
+                headers["Retry-After"] = retry_after
+            response = web.StreamResponse(status=answer.status, headers=headers)
             await response.prepare(request)
             async for data in answer.content.iter_any():
                 await response.write(data)
@@ -173,8 +214,10 @@ def _result(job):
     return json.loads(job.result_uploads[0].body) if job.result_uploads else {}
 
 
-async def _until(condition, seconds=300):
+async def _until(condition, seconds):
+    """Return the condition's first true value, or None when the time is up."""
     for _ in range(int(seconds / _LOOK_EVERY)):
-        if condition():
-            return
+        if value := condition():
+            return value
         await asyncio.sleep(_LOOK_EVERY)
+    return None

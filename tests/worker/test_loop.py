@@ -125,11 +125,12 @@ def test_a_failed_start_tells_one_job_a_second_and_then_ends(queue, start_worker
 
 
 def test_each_job_logs_one_line_without_its_text(queue, start_worker):
-    good, bad = queue.submit_all([whole("an answer"), whole(do("refuse", "Quoting a prompt."))])
+    good, bad = queue.submit_all([whole("an answer"), whole(do("refuse", 'No "a prompt".'))])
     worker = start_worker(LOG_LEVEL="DEBUG")
     timings = r"input_tokens=3 output_tokens=7 first_chunk_ms=\S+ total_ms=\d+"
     worker.wait_for(f"job={good.id} outcome=completed {timings}\n")
     worker.wait_for(f"job={bad.id} outcome=failed {timings} error=invalid_request_error")
+    worker.wait_for(r"param=prompt status=400 reason='No \.\.\.'\n")
     worker.popen.terminate()
     worker.wait()
     assert worker.log.count("job=") == 2

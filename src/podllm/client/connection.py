@@ -9,7 +9,6 @@ import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
-from itertools import count
 from typing import Any, Self
 
 from podllm.client.job import Job, JobFailed, text_pieces, worth_repeating
@@ -18,8 +17,9 @@ from podllm.client.packing import ROWS_PER_JOB, Pack, encode, pack_rows
 from podllm.client.results import Answer, Usage
 from podllm.client.schema import Schema
 from podllm.client.target import Target
-from podllm.client.transport import Transport
-from podllm.errors import InvalidRequest, PodllmError
+from podllm.client.transport import BUSY_PATIENCE, Transport
+from podllm.errors import InvalidRequest, PodllmError, RateLimited
+from podllm.system.retries import Backoff, CallFailed
 from podllm.system.tasks import task_group
 
 logger = logging.getLogger(__name__)
@@ -30,6 +30,8 @@ RETRY_PAUSES: tuple[float, ...] = (0.5, 1, 2)
 _JOBS_PER_CALL = 64
 # Each open job holds a socket, and a process may often have just 1,024.
 _OPEN_JOBS = 512
+# A longer wait means a quota that is used up, which the caller should hear of.
+_LONGEST_RETRY_AFTER = 60
 
 Report = Callable[[int, Answer], None]
 """Hears of each answer as it comes, with its position, and may raise to end the call."""
@@ -98,8 +100,8 @@ class Connection:
     async def stream(self, job_input: Mapping[str, Any], usage: Usage) -> AsyncGenerator[str, None]:
         """Yield one prompt's text as it comes, and keep `usage` current. Every error is raised."""
         streamed = {**job_input, "stream": True, "use_openai_format": False}
-        has_begun = False
-        for failures in count():
+        has_begun, failures, backoff = False, 0, Backoff()
+        while True:
             try:
                 async with (
                     self._open(streamed) as job,
@@ -111,9 +113,12 @@ class Connection:
                 return
             except JobFailed as failure:
                 # A new job would not continue text that has been read.
+                if not has_begun and await self._wait_out(failure.error, backoff):
+                    continue
                 if has_begun or not await self._may_retry(failures, failure.error):
                     raise failure.error from None
             await asyncio.sleep(RETRY_PAUSES[failures])
+            failures += 1
 
     async def close(self) -> None:
         """Cancel the jobs that are still open."""
@@ -136,12 +141,11 @@ class Connection:
         """Run a pack's job once. Report the rows that are settled, and return packs of the rest."""
         rows = pack.rows
         try:
-            async with self._slots, self._open(pack.job_input()) as job:
-                output = await job.result()
+            output = await self._result(pack.job_input())
         except JobFailed as failure:
-            # It was too large or too slow, or a row brings it down. No row causes a 404.
+            # It was too large or too slow, or a row brings it down. No row causes a 404 or 429.
             is_lasting = pack.failures or not worth_repeating(failure.error)
-            if (middle := len(rows) // 2) and is_lasting and failure.error.code != 404:
+            if (middle := len(rows) // 2) and is_lasting and failure.error.code not in (404, 429):
                 return [replace(pack, rows=rows[:middle]), replace(pack, rows=rows[middle:])]
             answers = [Answer(error=failure.error) for _ in rows]
         else:
@@ -159,6 +163,29 @@ class Connection:
             return []
         await asyncio.sleep(RETRY_PAUSES[pack.failures])
         return [replace(pack, rows=left, failures=pack.failures + 1)]
+
+    async def _result(self, job_input: Mapping[str, Any]) -> list[Any]:
+        """Run a job, and again whenever a worker's rate limit asks for that."""
+        backoff = Backoff()
+        while True:
+            try:
+                async with self._slots, self._open(job_input) as job:
+                    return await job.result()
+            except JobFailed as failure:
+                if not await self._wait_out(failure.error, backoff):
+                    raise
+
+    async def _wait_out(self, error: PodllmError, backoff: Backoff) -> bool:
+        """Pause as a rate limit asks. Return False for other errors, and when patience ends."""
+        if not isinstance(error, RateLimited) or error.retry_after > _LONGEST_RETRY_AFTER:
+            return False
+        try:
+            pause = backoff.after(CallFailed(error.message, error.retry_after, BUSY_PATIENCE))
+        except CallFailed:
+            return False
+        self._warn({"warnings": ["The worker limits its rate, so jobs wait and are sent again."]})
+        await asyncio.sleep(pause)
+        return True
 
     @asynccontextmanager
     async def _open(self, job_input: Mapping[str, Any]) -> AsyncIterator[Job]:

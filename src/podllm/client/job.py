@@ -10,11 +10,14 @@ from podllm.client.cancels import JobAddress
 from podllm.client.results import Usage, native_chunk
 from podllm.client.transport import Transport
 from podllm.errors import InvalidRequest, PodllmError, ServerError, StartupError, read_error
+from podllm.jobs import sse
 
-_TOO_LARGE, _TIMED_OUT = 413, 504
+_TOO_LARGE, _RATE_LIMITED, _TIMED_OUT = 413, 429, 504
 _FINAL = ("COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT")
 _HOLD_MS = 5000
 """Short, because more jobs may be open than RunPod allows calls at once."""
+LONG_POLL_AFTER = 10 * _HOLD_MS / 1000
+"""RunPod may hold a long poll past its job's end, so only a job of this many seconds gets one."""
 
 
 class JobFailed(Exception):
@@ -25,7 +28,9 @@ class JobFailed(Exception):
 
 
 def worth_repeating(error: PodllmError | None) -> bool:
-    return isinstance(error, ServerError) and error.code not in (_TOO_LARGE, _TIMED_OUT)
+    """Whether a prompt retry may cure it. A rate limit is waited out instead."""
+    lasting = (_TOO_LARGE, _RATE_LIMITED, _TIMED_OUT)
+    return isinstance(error, ServerError) and error.code not in lasting
 
 
 class Job:
@@ -75,6 +80,10 @@ class Job:
     async def __aexit__(self, *_: object) -> None:
         await self.release()
 
+    def let_finish(self) -> None:
+        """Leave the job uncancelled, once all of its answer has been read."""
+        self._ended = True
+
     async def release(self) -> None:
         """Cancel the job unless it has ended."""
         if not self._ended:
@@ -105,7 +114,8 @@ class Job:
         """Long-poll /status-sync. RunPod does not document it, so /status decides if it fails."""
         query, transport, is_refused = f"?wait={_HOLD_MS}", self._transport, False
         path = f"/status-sync/{await self.id()}{query}"
-        if transport.has_status_sync:
+        is_old = time.monotonic() - self._began >= LONG_POLL_AFTER
+        if transport.has_status_sync and is_old and not self._ended:
             try:
                 answer = await transport.call("GET", path, job=self._address, once=True)
             except PodllmError as error:
@@ -189,10 +199,45 @@ async def text_pieces(
                     yield piece
     if finished:
         return
+    if rest := "".join(map(read, await _all_chunks(job)))[characters:]:
+        yield rest
 
-    # A chunk is handed out once, so one whose reply was lost is found only in the result.
+
+async def event_texts(job: Job) -> AsyncGenerator[str, None]:
+    """Yield an OpenAI stream's SSE text once, from a job that asked for `number_chunks`."""
+    yielded: list[int] = []
+
+    def check_repeat(number: int, text: str) -> None:
+        # RunPod gives a lost worker's jobs to another, whose answer would not continue this one.
+        if hash(text) != yielded[number]:
+            raise ServerError("The job was started again elsewhere, so its stream cannot go on.")
+
+    async with aclosing(job.chunks()) as chunks:
+        async for chunk in chunks:
+            number, text = sse.split_number(chunk) if isinstance(chunk, str) else (None, "")
+            if number == len(yielded):
+                yielded.append(hash(text))
+                if is_whole := sse.is_last(sse.last_event(text)):
+                    job.let_finish()
+                yield text
+                if is_whole:
+                    return
+            elif number is not None and number < len(yielded):
+                check_repeat(number, text)
+
+    for number, chunk in enumerate(await _all_chunks(job)):
+        if not isinstance(chunk, str):
+            raise ServerError(f"The endpoint does not stream as podllm does: {chunk!r:.300}")
+        _, text = sse.split_number(chunk)
+        if number < len(yielded):
+            check_repeat(number, text)
+        else:
+            yield text
+
+
+async def _all_chunks(job: Job) -> list[Any]:
+    """A chunk is handed out once, so one whose reply was lost is found only in the result."""
     output = await job.result()
     if any(isinstance(chunk, dict) and chunk.get("streamed_only") for chunk in output):
         raise ServerError("Part of the stream was lost, and the answer is too large to be kept.")
-    if rest := "".join(map(read, output))[characters:]:
-        yield rest
+    return output

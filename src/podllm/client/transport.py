@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import re
 import time
 from functools import cached_property
@@ -27,14 +28,21 @@ _NO_WORKER = re.compile(rb"no workers available|timed out waiting for worker|wor
 _STAYS_WARM = 5.0
 """Seconds for which a worker that has answered is taken to be up: RunPod's usual idle timeout."""
 _NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-_TIMEOUT = aiohttp.ClientTimeout(sock_connect=20, sock_read=120)
+READ_TIMEOUT = 120.0
+LOAD_BALANCER_HOLD = 300.0
+"""Seconds for which a cold load balancer says nothing."""
 
 
 class Transport:
-    """An HTTP session with one endpoint."""
+    """An HTTP session with one endpoint.
 
-    def __init__(self, target: Target) -> None:
+    With `relaying`, it serves callers who have timeouts and retries of their own: it waits for a
+    worker without limit, and never repeats a submission that may have made a job.
+    """
+
+    def __init__(self, target: Target, *, relaying: bool = False) -> None:
         self.target = target
+        self._relaying = relaying
         self.cancels = Cancels(target)
         self.is_paced = not target.socket_path
         """False once the endpoint is known to be podllm's own, which has no rate limits."""
@@ -52,7 +60,9 @@ class Transport:
         headers = {"Content-Type": "application/json"}
         if key:
             headers["Authorization"] = f"Bearer {key}"
-        return aiohttp.ClientSession(connector=connector, headers=headers, timeout=_TIMEOUT)
+        silence = READ_TIMEOUT + LOAD_BALANCER_HOLD * self.target.is_load_balancer
+        timeout = aiohttp.ClientTimeout(sock_connect=20, sock_read=silence)
+        return aiohttp.ClientSession(connector=connector, headers=headers, timeout=timeout)
 
     async def call(
         self, method: str, path: str, body: bytes | None = None, **options: Any
@@ -97,9 +107,8 @@ class Transport:
                     raise ServerError("The call was given up.")
                 return await self._attempt(method, path, body, job)
 
-        if body is not None and self._may_be_cold():
-            # A call that waits for a worker can be cut. Let that be one which starts no job.
-            await self.fetch("GET", "/ping", stop=stop)
+        if body is not None:
+            await self.wake(stop)
         try:
             return await with_retries(attempt, Backoff(tries=1) if once else None, sleep=sleep)
         except CallFailed as failure:
@@ -115,9 +124,11 @@ class Transport:
             del self._session
             await session.close()
 
-    def _may_be_cold(self) -> bool:
+    async def wake(self, stop: asyncio.Event | None = None) -> None:
+        """Wait for a cold load balancer's worker with a call that starts no job if it is cut."""
         is_warm = self._answered_at and time.monotonic() - self._answered_at < _STAYS_WARM
-        return self.target.is_load_balancer and not is_warm
+        if self.target.is_load_balancer and not is_warm:
+            await self.fetch("GET", "/ping", stop=stop)
 
     async def _attempt(
         self, method: str, path: str, body: bytes | None, job: JobAddress | None
@@ -126,8 +137,8 @@ class Transport:
             raise error
         url, proxy = self.target.url + path, self.target.proxy
         headers = {WORKER_HEADER: f"strict {job.worker}"} if job and job.worker else None
-        # Such a call's job has no id until it ends, and may outlive the call.
-        waits_for_job = body is not None and path != "/run"
+        # On any other route a job has no id until it ends, and may outlive the call.
+        at_most_once = body is not None and (path != "/run" or self._relaying)
         try:
             async with self._session.request(
                 method, url, data=body, headers=headers, proxy=proxy
@@ -135,8 +146,8 @@ class Transport:
                 content = await response.read()
         except (aiohttp.ClientError, OSError) as cause:
             reason = str(cause) or type(cause).__name__
-            error = ServerError(f"{self._name} cannot be reached: {reason}")
-            if waits_for_job and not isinstance(cause, _NEVER_SENT):
+            error = ServerError(f"{self._name} cannot be reached: {reason}", code=502)
+            if at_most_once and not isinstance(cause, _NEVER_SENT):
                 raise _not_repeated(error) from None
             known = self._has_answered or self.target.socket_path
             patience = OUTAGE_PATIENCE if known else FIRST_CONTACT_PATIENCE
@@ -152,9 +163,11 @@ class Transport:
         error = self._explain(response.status, content)
         if not isinstance(error, ServerError):
             raise error
-        if waits_for_job and response.status >= 500:
+        if at_most_once and response.status >= 500:
             raise _not_repeated(error)
         patience = BUSY_PATIENCE if error.code in _BUSY_STATUSES else OUTAGE_PATIENCE
+        if self._relaying and _NO_WORKER.search(content):
+            patience = math.inf
         raise CallFailed(error.message, response.headers.get("Retry-After"), patience) from error
 
     def _explain(self, status: int, content: bytes) -> PodllmError:

@@ -46,12 +46,19 @@ class JobService:
     def reply(self, job: Job) -> Reply:
         shape = JobShape.of(job.get("input"), self._settings)
         caller, usage = Caller.of(job), {"input": 0, "output": 0}
-        chunks = self._run(job, shape, caller, usage)
+        chunks = self._run(job, shape, caller, usage, labels := dict[str, str]())
         encode = encode_chunk if self._wrap else strict_json.dumps_plain
-        return Reply(chunks, shape.delivery, shape.error_chunk, usage, caller.request_id, encode)
+        return Reply(
+            chunks, shape.delivery, shape.error_chunk, usage, caller.request_id, encode, labels
+        )
 
     async def _run(
-        self, job: Job, shape: JobShape, caller: Caller, usage: dict[str, int]
+        self,
+        job: Job,
+        shape: JobShape,
+        caller: Caller,
+        usage: dict[str, int],
+        labels: dict[str, str],
     ) -> Chunks:
         self._running.add(token := object())
         current_request_id.set(caller.request_id)
@@ -59,16 +66,20 @@ class JobService:
         made: list[Generation] = []  # A wrap may ask for several.
         try:
             job = await parse_job(job, self._settings)
+            labels.update(shape.labels(job["input"], self._engine.model.names[0]))
+            batching = Batching.read(job["input"]) if shape.sse else None
             if self._wrap is None:
                 chunks = self._answer(job, made)
             else:
                 view = running_view(job, self._settings, lambda: _total_usage(made))
                 chunks = wrapped(self._wrap, view, shape, lambda job: self._answer(job, made))
-                if shape.sse:
-                    chunks = self._pace(JoinedEvents(chunks), Batching.read(job["input"]))
+                if batching:
+                    chunks = self._pace(JoinedEvents(chunks), batching)
+            if is_numbered := batching and batching.number_chunks:
+                chunks = sse.numbered(chunks)
             async with aclosing(chunks):
                 async for chunk in chunks:
-                    if shape.raw or not shape.sse:
+                    if shape.raw or is_numbered or not shape.sse:
                         yield chunk
                     elif events := sse.parse_all(chunk):
                         yield events

@@ -63,6 +63,8 @@ class Reply:
     """Its tokens, once `chunks` has ended or is closed."""
     request_id: str | None = None
     encode: Callable[[Any], bytes] = encode_chunk
+    labels: dict[str, str] = field(default_factory=dict)
+    """Its route and model, for the log, once its input has been parsed."""
 
 
 Handler = Callable[[Job], Reply]

@@ -61,6 +61,17 @@ class JobShape:
             return Delivery.STREAM
         return Delivery.RESULT_ONLY if self.names_route else Delivery.WHOLE
 
+    def labels(self, job_input: object, default_model: str) -> dict[str, str]:
+        """The route and the model that a job asks for, short enough to log."""
+        fields = job_input if isinstance(job_input, dict) else {}
+        route, holder = "native", fields
+        if self.names_route:
+            route = first_of(fields, ROUTE_NAMES) or routes.CHAT
+            holder = first_of(fields, BODY_NAMES)
+        model = (isinstance(holder, dict) and holder.get("model")) or default_model
+        asked = {"route": route, "model": model}
+        return {name: text[:200] for name, text in asked.items() if isinstance(text, str)}
+
     def error_chunk(self, error: PodllmError) -> Any:
         if not self.openai:
             return error.body()

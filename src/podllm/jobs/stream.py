@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from podllm.config import Settings
 from podllm.errors import InvalidRequest, ServerError
-from podllm.fields.casts import number, read_model, whole
+from podllm.fields.casts import FLAG, number, read_model, whole
 from podllm.fields.names import Fields
 
 Item = TypeVar("Item")
@@ -29,6 +29,8 @@ class Batching(BaseModel):
     """The most tokens in a chunk. Also `batch_size`."""
     batch_size_growth_factor: Annotated[float | None, number(1, 1000000)] = None
     """How fast chunks grow from the minimum to the maximum."""
+    number_chunks: Annotated[bool, FLAG] = False
+    """Begin each chunk of an OpenAI stream with `id: N`, as native chunks have `seq`."""
 
     @classmethod
     def read(cls, job_input: dict[str, Any]) -> Self:

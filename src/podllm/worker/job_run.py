@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections.abc import Callable
 from contextlib import aclosing
 from typing import Any, Protocol
 
-from podllm.errors import InvalidRequest, PodllmError, ServerError, read_error
+from podllm.errors import InvalidRequest, PodllmError, RateLimited, ServerError, read_error
 from podllm.jobs.service import MAX_CHUNK_BYTES, Delivery, Reply, check_result_size
 from podllm.system import strict_json
 from podllm.system.logs import current_request_id, log_fields, redact
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 _OUTPUT = b'{"output":%b}'
 _LARGEST_CHUNK = MAX_CHUNK_BYTES - len(_OUTPUT % b"")
 _LONGEST_MESSAGE = 8000
+_QUOTATION = re.compile(r"""(["`\[{:\n]|(?<!\w)[bu]?').*""", re.DOTALL)
+"""A message from its first mark that may introduce the caller's own text."""
 
 
 class Uploader(Protocol):
@@ -140,9 +143,12 @@ class JobRun:
             "output_tokens": self._reply.usage.get("output", 0),
             "first_chunk_ms": round((first - self._taken_at) * 1000) if first else None,
             "total_ms": round((time.monotonic() - self._taken_at) * 1000),
+            **self._reply.labels,
         }
-        if isinstance(self.error, InvalidRequest):  # Its message may quote the prompt.
+        if isinstance(self.error, InvalidRequest | RateLimited):
             fields |= {"error": self.error.type, "param": self.error.param}
+            reason = _QUOTATION.sub("...", self.error.message[:300])
+            fields |= {"status": self.error.code, "reason": reason}
         elif self.error:
             fields |= {"error": self.error.type, "message": self.error.message[:300]}
         if request_id != self.id:
@@ -160,4 +166,4 @@ def _public_error(error: BaseException) -> PodllmError:
     if len(message) > _LONGEST_MESSAGE:
         message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
     param = error.param and redact(str(error.param))[:200]
-    return read_error({"message": message, "type": error.type, "param": param, "code": error.code})
+    return read_error({**error.body()["error"], "message": message, "param": param})

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from podllm.endpoint.control import Exposure, ServerConfig
+from podllm.endpoint.control import Access, Exposure
 from podllm.errors import InvalidRequest
 
 _FOREIGN_ORIGIN = (
@@ -22,7 +22,7 @@ _CORS_HEADERS = {
 }
 
 
-def guard(app: web.Application, config: ServerConfig, public: Handler) -> None:
+def guard(app: web.Application, config: Access, public: Handler) -> None:
     """Check the caller of every route of `app` but `public`, and add the CORS headers."""
     origins = config.allowed_origins
 
@@ -66,7 +66,7 @@ def _check_key(request: web.Request, key: str) -> None:
         )
 
 
-def _refuse_web_pages(request: web.Request, config: ServerConfig) -> None:
+def _refuse_web_pages(request: web.Request, config: Access) -> None:
     """Refuse cross-site requests, seen in `Origin` or `Sec-Fetch-Site`, and DNS rebinding.
 
     On a network, programs call by names unknown here, so only a browser's `Host` is checked.
@@ -85,7 +85,7 @@ def _refuse_web_pages(request: web.Request, config: ServerConfig) -> None:
         raise InvalidRequest(_FOREIGN_ORIGIN, code=403)
 
 
-def _is_own_host(host: str, config: ServerConfig) -> bool:
+def _is_own_host(host: str, config: Access) -> bool:
     try:
         name = urlsplit(f"//{host}").hostname or ""
         if name in ("localhost", config.host.lower()):

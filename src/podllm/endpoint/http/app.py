@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.http import RawRequestMessage
 from aiohttp.typedefs import Handler
 
-from podllm.endpoint.control import BACKLOG, ServerConfig
+from podllm.endpoint.control import BACKLOG, Access, ServerConfig
 from podllm.endpoint.http.access import guard
 from podllm.endpoint.http.client_api import ClientApi
 from podllm.endpoint.http.metrics import Metrics
@@ -24,7 +24,7 @@ from podllm.jobs.routes import tidy
 _PREFIX = "/v2/{endpoint}"
 
 
-def _ping(queue: JobQueue) -> Handler:
+def ping_handler(queue: JobQueue) -> Handler:
     async def ping(_request: web.Request) -> web.Response:
         """204 while the model loads, 200 when it is ready, 503 once it has failed or must stop."""
         if queue.failure or queue.draining:
@@ -41,14 +41,22 @@ async def _name_server(_request: web.Request, response: web.StreamResponse) -> N
 
 def health_app(queue: JobQueue, path: str) -> web.Application:
     app = web.Application()
-    app.router.add_get(tidy(path), _ping(queue))
+    app.router.add_get(tidy(path), ping_handler(queue))
+    return app
+
+
+def guarded_app(access: Access, public: Handler) -> web.Application:
+    """An app with no routes yet, which checks its callers and gives refusals one form."""
+    app = web.Application(middlewares=[errors_as_json])
+    guard(app, access, public)
+    app.on_response_prepare.append(return_request_id)
     return app
 
 
 def public_app(
     queue: JobQueue, config: ServerConfig, engine_series: Callable[[], Awaitable[str]]
 ) -> web.Application:
-    ping, submitter = _ping(queue), Submitter(queue, config.api_key)
+    ping, submitter = ping_handler(queue), Submitter(queue, config.api_key)
     listed = [
         *ClientApi(submitter, config.webhook_rule).routes(),
         web.get("/metrics", Metrics(queue, engine_series).metrics),
@@ -70,9 +78,8 @@ def public_app(
 
     routes = [*described, web.get("/docs", docs), web.get("/openapi.json", docs)]
     routes += openai_routes(submitter)
-    app = web.Application(middlewares=[errors_as_json])
-    guard(app, config, public=ping)
-    app.on_response_prepare.extend([_name_server, return_request_id])
+    app = guarded_app(config, ping)
+    app.on_response_prepare.append(_name_server)
     app.add_routes(routes)
     app.add_routes(web.route(r.method, _PREFIX + r.path, r.handler, **r.kwargs) for r in routes)
     return app

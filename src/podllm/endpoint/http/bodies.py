@@ -18,7 +18,7 @@ from podllm.errors import InvalidRequest
 
 RawBody = dict[str, Raw]
 
-_split_object = msgspec.json.Decoder(RawBody).decode
+_decode_object = msgspec.json.Decoder(RawBody).decode
 
 
 async def read_object(request: web.Request, limit: float, queue: JobQueue) -> RawBody:
@@ -31,7 +31,7 @@ async def read_object(request: web.Request, limit: float, queue: JobQueue) -> Ra
                     raise web.HTTPRequestEntityTooLarge(int(limit), len(body) + len(piece))
                 count(len(piece))
                 body += piece
-        return _split(body)
+        return split_object(body)
     except RecursionError:
         raise InvalidRequest("The body is nested too deep; a job may nest 100 deep.") from None
     except ValueError as error:
@@ -58,9 +58,10 @@ async def read_form(request: web.Request, limit: float, queue: JobQueue) -> RawB
     }
 
 
-def _split(body: bytearray) -> RawBody:
+def split_object(body: bytes | bytearray) -> RawBody:
+    """Parse the top level of a JSON object."""
     try:
-        return _split_object(body.decode())
+        return _decode_object(body.decode())
     except ValueError:
         # Python's parser also takes NaN and half surrogate pairs. They are passed on, so that the
         # handler can name the field at fault.

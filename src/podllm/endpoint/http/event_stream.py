@@ -27,8 +27,8 @@ class EventStream:
         if error is None:
             complete = self._shape.names_events or self._last_text.endswith(sse.DONE)
             return "" if complete else sse.DONE
-        last_event = self._last_text.rstrip().rpartition("\n\n")[2]
-        return "" if sse.is_error(last_event) else str(self._shape.error_chunk(error))
+        was_sent = sse.is_error(sse.last_event(self._last_text))
+        return "" if was_sent else str(self._shape.error_chunk(error))
 
     def _encode_chunk(self, chunk: bytes) -> str:
         value: str | list[object] = msgspec.json.decode(chunk)

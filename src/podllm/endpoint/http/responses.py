@@ -7,8 +7,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from podllm.endpoint.queue.job_queue import QueueFull
-from podllm.errors import InvalidRequest, PodllmError, ServerError
+from podllm.errors import InvalidRequest, PodllmError, RateLimited, ServerError
 from podllm.system import strict_json
 
 log = logging.getLogger(__name__)
@@ -25,7 +24,7 @@ def error_response(error: PodllmError, body: dict[str, Any] | None = None) -> we
     status = error.code if 400 <= error.code <= 599 else 500
     text = strict_json.dumps(body or error.body())
     response = web.Response(status=status, body=text, content_type=JSON)
-    if isinstance(error, QueueFull):
+    if isinstance(error, RateLimited):
         response.headers["Retry-After"] = str(error.retry_after)
     if status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"

@@ -18,7 +18,7 @@ from podllm.config import Config
 from podllm.endpoint.control import Command, Exposure, ServerConfig
 from podllm.endpoint.process.address import Address, listen_on_path, listen_on_port, resolve
 from podllm.endpoint.queue.limits import LOAD_BALANCER_LIMITS, OWNER_LIMITS, Limits
-from podllm.errors import PodllmError, ServerError, StartupError
+from podllm.errors import PodllmError, ServerError
 from podllm.fields.values import read_list
 from podllm.system.processes import socket_folder, spawn
 
@@ -65,10 +65,10 @@ class Endpoint:
             )
             self._start_child(config)
             cleanup.callback(self._stop_child)
-            self.url = _url(public)
+            self.url = url_of(public)
             log.info("Listening on %s", self.url)
             if health:
-                log.info("The health check is at %s%s", _url(health), config.health_path)
+                log.info("The health check is at %s%s", url_of(health), config.health_path)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -124,19 +124,15 @@ class Endpoint:
             return public, None, Exposure.OWNER
 
         ip = resolve(address.host)
-        guarded = ip.is_loopback or settings.podllm_api_key or settings.load_balancer
-        if not (guarded or address.no_auth):
-            raise StartupError(
-                f"Anyone who can reach {ip} could use this endpoint. Set PODLLM_API_KEY, "
-                "or pass --no-auth if something in front of it checks the callers."
-            )
+        is_guarded = bool(settings.podllm_api_key or settings.load_balancer or address.no_auth)
+        exposure = Exposure.of(ip, is_guarded=is_guarded)
         public = listeners.enter_context(
             listen_on_port(ip, address.port, or_free_port=address.or_free_port)
         )
         health = None
         if address.health_port is not None:
             health = listeners.enter_context(listen_on_port(ip, address.health_port))
-        return public, health, Exposure.LOOPBACK if ip.is_loopback else Exposure.NETWORK
+        return public, health, exposure
 
     def _start_child(self, config: ServerConfig) -> None:
         self._control, theirs = socket.socketpair()
@@ -169,7 +165,7 @@ def media_hosts(config: Config) -> list[str]:
     return config.read("allowed_media_domains", read_list) or []
 
 
-def _url(listener: socket.socket) -> str:
+def url_of(listener: socket.socket) -> str:
     if listener.family == socket.AF_UNIX:
         return f"unix:{listener.getsockname()}"
     ip, port, *_ = listener.getsockname()

@@ -11,7 +11,7 @@ from cachetools import FIFOCache
 
 from podllm.endpoint.queue.limits import Limits
 from podllm.endpoint.queue.record import RETRIABLE, JobRecord, Status
-from podllm.errors import InvalidRequest, PodllmError, ServerError
+from podllm.errors import InvalidRequest, PodllmError, RateLimited, ServerError
 from podllm.system.memory import release_memory_soon
 from podllm.system.tasks import Notifier
 
@@ -19,14 +19,6 @@ _RECORD_BYTES = 2000  # About what a job costs apart from its JSON.
 _SMALL_BODY = 1_000_000
 _TAKE_BYTES = 20_000_000
 """A poll gets no more jobs once their inputs reach this, so the worker parses them in parts."""
-
-
-class QueueFull(ServerError):
-    default_code = 429
-
-    def __init__(self, message: str, retry_after: int) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
 
 
 class JobQueue:
@@ -51,7 +43,7 @@ class JobQueue:
 
     @contextmanager
     def receiving(self) -> Iterator[Callable[[int], None]]:
-        """Yield a function that counts a body's bytes as they arrive, or raises `QueueFull`."""
+        """Yield a function that counts a body's bytes as they arrive, or raises `RateLimited`."""
         received = 0
 
         def count(size: int) -> None:
@@ -61,7 +53,7 @@ class JobQueue:
             self._check_room()
             # Only half, so that uploads which stall cannot keep small jobs out.
             if received > _SMALL_BODY and self._arriving_bytes > self.limits.held_bytes / 2:
-                raise QueueFull("Too many large bodies are being uploaded at once.", 1)
+                raise RateLimited("Too many large bodies are being uploaded at once.")
 
         try:
             yield count
@@ -170,12 +162,12 @@ class JobQueue:
 
     def _check_room(self) -> None:
         if len(self.waiting) >= self.limits.queued_jobs:
-            raise QueueFull(f"The queue is full: {len(self.waiting):,} jobs are waiting.", 1)
+            raise RateLimited(f"The queue is full: {len(self.waiting):,} jobs are waiting.")
         if self._held_bytes + self._arriving_bytes >= self.limits.held_bytes:
-            raise QueueFull(
+            raise RateLimited(
                 f"Open jobs and kept results fill the {self.limits.held_bytes / 1e6:g} MB set "
                 "aside for them. Room returns as jobs end and results expire.",
-                10,
+                retry_after=10,
             )
 
     def _enqueue(self, job: JobRecord) -> None:
