@@ -4,7 +4,19 @@ import sys
 
 import typer
 
-from podllm.cli import batch, bench, check, delete, deploy, download, logs, plan, serve, status
+from podllm.cli import (
+    batch,
+    bench,
+    check,
+    delete,
+    deploy,
+    download,
+    gateway,
+    logs,
+    plan,
+    serve,
+    status,
+)
 from podllm.errors import PodllmError
 from podllm.system.logs import redact
 
@@ -20,6 +32,7 @@ app.command()(download.download)
 app.command(context_settings=batch.CONTEXT_SETTINGS)(batch.batch)
 for command in plan.plan, deploy.deploy, status.status, logs.logs, bench.bench, delete.delete:
     app.command(rich_help_panel="Endpoints on RunPod")(command)
+app.command(rich_help_panel="Endpoints on RunPod")(gateway.gateway)
 
 
 def main() -> None:
