@@ -56,6 +56,8 @@ class Relay:
 
     async def _relay(self, call: JobRecord) -> None:
         """End the call with its answer or its error, and log one line."""
+        if call.has_ended():  # Its caller left before this task began.
+            return
         request_id = request_id_in(Headers(json.loads(call.headers))) or call.id
         line: dict[str, object] = {"job": None, "outcome": "stopped"}
         try:
