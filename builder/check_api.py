@@ -21,6 +21,7 @@ from tests.support.runpod_api import EXCHANGES_VARIABLE
 Json = dict[str, Any]
 
 USED = {
+    "GET /v2/billing/serverless",
     "GET /v2/catalog/gpus",
     "GET /v2/serverless",
     "POST /v2/serverless",

@@ -1,5 +1,7 @@
 """Creating, updating, listing and deleting endpoints, with no worker."""
 
+import re
+
 import pytest
 
 from tests.support import model_configs as configs
@@ -104,10 +106,10 @@ def test_a_load_balancer_gets_its_port_and_cannot_become_a_queue(deploy, runpod)
 
 
 def test_an_update_shows_and_sends_only_what_changes(deploy, podllm, runpod):
-    deploy("--idle-timeout 300 --env OWN=1 --env GONE=1", HF_TOKEN="first-token", MAX_NUM_SEQS=8)
+    deploy("--idle-timeout 300 --env OWN=1 --env GONE=1 --env HF_TOKEN=first-token", MAX_NUM_SEQS=8)
     runpod.only.config["gpu"]["excludedTypes"] = ["NVIDIA L4"]
     line = "deploy org/model --name ep1 --max-workers 4 --env GONE= --yes --wait 0"
-    ended = podllm(line, HF_TOKEN="second-token")
+    ended = podllm(f"{line} --env HF_TOKEN=second-token --unset MAX_NUM_SEQS")
     assert [line.split() for line in ended.out.splitlines() if line.startswith("  ")] == [
         ["workers", "0", "to", "2", "->", "0", "to", "4"],
         ["GONE", "[hidden]", "->", "(none)"],
@@ -125,7 +127,7 @@ def test_an_update_keeps_the_gpus_until_the_model_outgrows_them(deploy, publish,
     assert "is up to date" in deploy().out
     assert "1 x ADA_80_PRO -> 2 x AMPERE_16" in deploy(NUM_GPU_SHARD=2).out
     publish(configs.LLAMA_70B, 141)
-    assert "2 x AMPERE_16 -> 4 x AMPERE_48" in deploy().out
+    assert "2 x AMPERE_16 -> 4 x AMPERE_48" in deploy("--unset NUM_GPU_SHARD").out
     assert runpod.only.config["disk"] > 141
 
 
@@ -133,7 +135,7 @@ def test_an_update_revives_an_endpoint_made_elsewhere(deploy, podllm, runpod):
     gpu = {"pools": ["AMPERE_24"], "allowedCudaVersions": ["13.0"]}
     runpod.add("chat", gpu=gpu, workers={"min": 0, "max": 0}, args="--model a/b")
     assert "so it cannot answer" in podllm("status chat").err
-    assert deploy().code == 0
+    assert deploy("--max-workers 2").code == 0
     config = runpod.only.config
     assert (config["workers"]["max"], config["timeout"], config["args"]) == (2, 600_000, "")
 
@@ -158,7 +160,9 @@ def test_an_update_to_a_stock_image_keeps_older_hosts_out(deploy, runpod, image,
 
 def test_an_update_never_drops_the_model(deploy, podllm, runpod):
     deploy()
-    assert "Name the model" in podllm("deploy --name chat --max-workers 4 --yes").err
+    assert podllm("deploy --name chat --max-workers 4 --yes --wait 0").code == 0
+    assert "Name the model" in podllm("deploy --name chat --unset MODEL_NAME --yes").err
+    assert runpod.only.config["env"]["MODEL_NAME"] == "org/model"
 
 
 def test_status_lists_and_describes_with_no_secret(deploy, podllm, runpod):
@@ -173,7 +177,38 @@ def test_status_lists_and_describes_with_no_secret(deploy, podllm, runpod):
         assert "private" not in ended.out
 
 
-@pytest.mark.parametrize("command", ["status", "logs", "delete --yes", "bench --endpoint"])
+def test_status_gives_each_endpoints_model_health_and_spend_as_numbers(deploy, podllm, runpod):
+    deploy()
+    runpod.add("paused", workers={"min": 0, "max": 0})
+    runpod.worker_command = None
+    runpod.add("broken").wake()
+    runpod.endpoints["ep3"].workers[0].forced_status = "UNHEALTHY"
+    runpod.billed = {"ep1": [100, *[0.5] * 30], "ep3": [2.25]}
+    listed = podllm("status --json").json["endpoints"]
+    assert [(one["model"], one["health"], one["spend_30_days"]) for one in listed] == [
+        ("org/model", "scaled_to_zero", 15),
+        (None, "paused", 0),
+        (None, "unhealthy", 2.25),
+    ]
+    report = podllm("status chat --json").json
+    assert (report["spend_30_days"], report["gpus"], report["max_workers"]) == (15, 1, 2)
+    assert report["settings"].items() >= {"idle_timeout": 60, "disk": 38}.items()
+    for line in "status", "status chat":
+        assert re.search(r"org/model +scaled to zero .* \$15.00\n", podllm(line).out)
+    assert runpod.endpoints["ep1"].workers == []
+
+
+def test_status_does_without_the_billing_permission(podllm, runpod):
+    runpod.add("chat")
+    runpod.inject("GET", None, Fault(403))
+    report = podllm("status --json").json
+    assert report["endpoints"][0]["spend_30_days"] is None
+    assert "The spend could not be read" in report["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    "command", ["status", "logs", "export", "delete --yes", "bench --endpoint"]
+)
 def test_an_unknown_or_repeated_name_is_refused(podllm, runpod, command):
     runpod.add("chat"), runpod.add("chat")
     assert "Did you mean chat?" in podllm(f"{command} chats").err

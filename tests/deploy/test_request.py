@@ -94,6 +94,8 @@ def test_always_on_workers_show_their_monthly_cost(podllm):
     [
         ("org/model", "Give --package"),
         ("org/model --package podllm", "--package must be a wheel's URL"),
+        (f"org/model --image {IMAGE}", "Give --package"),
+        ("org/model --image i --env DTYPE=half --unset DTYPE", "both given and unset"),
         (f"--package {WHEEL}", "Name the model"),
         ("org/model --image i --gpu ADA24", "Did you mean ADA_24?"),
         ("org/model --image i --gpus 3", "uses 1 or 2 or 4 or 8"),
@@ -123,7 +125,6 @@ def test_only_settings_are_sent(deploy, runpod):
     ended = deploy("--env NCCL_DEBUG=INFO", LOG_LEVEL="DEBUG", **others)
     assert runpod.only.config["env"] == {
         "MODEL_NAME": "org/model",
-        "HF_TOKEN": TOKEN,
         "MAX_NUM_SEQS": "8",
         "VLLM_USE_X": "1",
         "MIN_BATCH_SIZE": "2",
@@ -167,8 +168,7 @@ def test_a_secret_of_runpods_is_sent_while_this_machine_uses_its_own_token(deplo
 def test_no_secret_is_printed(podllm, runpod, mode, package):
     ended = podllm(
         f"deploy org/model --name chat {mode} --package {package} --env DSN=s3cret-4",
-        HF_TOKEN='s3cret-"5"',
-        VLLM_EXTRA_ARGS="--api-key s3cret-6",
+        *("--env", 'HF_TOKEN=s3cret-"5"', "--env", "VLLM_EXTRA_ARGS=--api-key s3cret-6"),
     )
     assert ended.code == 0
     assert "HF_TOKEN" in ended.out

@@ -12,7 +12,7 @@ import pytest
 from podllm.client.management import Api
 from podllm.deploy import worker_logs
 from podllm.deploy.stock_image import INSTALL_FAILED
-from tests.support.runpod_api import Fault
+from tests.support.runpod_api import FAKE_HANDLER, Fault
 
 WAIT = "--wait 200"
 SMALL = "--concurrency 1,3 --rounds 2 --prompt-tokens 10 --output-tokens 5"
@@ -97,6 +97,14 @@ def test_a_failed_install_is_found_in_the_log_and_the_job_is_cancelled(deploy, r
     assert [job.status for job in runpod.only.queue.jobs.values()] == ["CANCELLED"]
 
 
+@pytest.mark.long
+def test_a_worker_that_keeps_restarting_has_failed_whatever_its_status(deploy, runpod):
+    handler = [sys.executable, *FAKE_HANDLER]
+    runpod.worker_command = "-c", f"import subprocess\nwhile True: subprocess.run({handler})"
+    err = deploy(f"{WAIT} --env FAKE_LOAD_ERROR=Too-large", ON_STARTUP_ERROR="exit").err
+    assert re.search("failed to start.*Too-large", err, re.DOTALL)
+
+
 def test_no_free_gpu_is_explained_when_the_wait_ends(deploy, runpod):
     runpod.worker_command = None
     assert "Workers: 1 throttled. RunPod has no such GPU free" in deploy("--wait 1.5").err
@@ -106,7 +114,9 @@ def test_a_worker_on_the_old_settings_is_not_asked(deploy, runpod):
     runpod.worker_command, runpod.keeps_stale_workers = printing("old"), True
     deploy()
     runpod.only.wake()
-    assert "has yet to replace those" in deploy("--wait 1", MAX_NUM_SEQS=4).err
+    err = deploy("--wait 1", MAX_NUM_SEQS=4).err
+    assert "has yet to replace those" in err
+    assert "The update was undone" in err
     assert runpod.only.queue.jobs == {}
 
 

@@ -17,7 +17,7 @@ CACHE_BYTES = 2**25
 
 
 @pytest.mark.engine
-def test_from_a_models_name_to_a_measured_endpoint(fast_model, tmp_path):
+def test_from_a_models_name_to_a_measured_endpoint_that_outlives_a_bad_update(fast_model, tmp_path):
     with Hub() as hub, RunPod(HANDLER) as runpod:
         hub.publish("org/model", files_of(fast_model))
         runpod.worker_variables = {"HF_HUB_CACHE": tmp_path / "worker"}
@@ -26,14 +26,14 @@ def test_from_a_models_name_to_a_measured_endpoint(fast_model, tmp_path):
         )
         variables = child_environment(**runpod.environment, HF_HUB_CACHE=tmp_path / "laptop")
 
-        def run(*command):
+        def run(*command, expect=0):
             options = {"env": variables, "cwd": tmp_path, "text": True, "capture_output": True}
             ended = subprocess.run(command, input="y\n", **options)
-            assert ended.returncode == 0, ended.stdout + ended.stderr
-            return ended.stdout
+            assert ended.returncode == expect, ended.stdout + ended.stderr
+            return ended.stderr if expect == 2 else ended.stdout
 
-        def podllm(line):
-            return run(sys.executable, "-m", "podllm", *shlex.split(line))
+        def podllm(line, expect=0):
+            return run(sys.executable, "-m", "podllm", *shlex.split(line), expect=expect)
 
         plan = json.loads(podllm("plan org/model --json"))
 
@@ -49,8 +49,24 @@ def test_from_a_models_name_to_a_measured_endpoint(fast_model, tmp_path):
         assert report["levels"][0]["input_tokens"] == 128
 
         assert " idle " in podllm("status chat")
-        reported = re.search(r"KV cache size: ([\d,]+) tokens", podllm("logs chat --tail 5000"))[1]
+        log = podllm("logs chat --tail 5000")
+        assert f"{podllm('--version').strip()} is starting." in log
+        reported = re.search(r"KV cache size: ([\d,]+) tokens", log)[1]
         assert int(reported.replace(",", "")) == plan["recommended"]["kv_tokens"]
+
+        exported = podllm("export chat")
+        (tmp_path / "chat.yaml").write_text(exported)
+        assert "is up to date" in podllm("deploy chat.yaml --check")
+        (tmp_path / "chat.yaml").write_text(exported.replace("max_workers: 2", "max_workers: 3"))
+        assert "0 to 2 -> 0 to 3" in podllm("deploy chat.yaml --check", expect=1)
+        assert "It answers" in podllm("deploy chat.yaml")
+
+        runpod.hosts = 2  # The worker that follows the undoing would be a second engine.
+        failed = podllm("deploy --name chat --env TOOL_CALL_PARSER=nonesuch", expect=2)
+        assert re.search("TOOL_CALL_PARSER.*The update was undone", failed, re.DOTALL)
+        assert "is up to date" in podllm("deploy chat.yaml --check")
+        for _ in range(3):
+            assert json.loads(run("sh", "-c", curl))["model"] == "org/model"
 
         podllm("delete chat")
         assert runpod.endpoints == {}

@@ -26,6 +26,7 @@ HANDLER = (ROOT / "handler.py",)
 FAKE_HANDLER = ("-m", "tests.support.fake_podllm", "handler")
 
 _EPOCH = datetime(2026, 1, 1, tzinfo=UTC)
+_DAY = 86_400
 _CARDS = (
     ("RTX A4000", "AMPERE_16", 16, 0.5),
     ("RTX A4500", "AMPERE_16", 20, 0.5),
@@ -80,6 +81,12 @@ class RunPod:
         self.unlisted = set()
         """Ids that the list lacks until the next create, as if it lagged."""
         self.keeps_stale_workers = False
+        """A roll-out takes minutes. While this is set, it does not end."""
+        self.stale_flag_lags = False
+        self.hosts = math.inf
+        """An endpoint's workers beyond so many stay throttled."""
+        self.billed = {}
+        """Each endpoint id's dollars, for each day up to today."""
         self.lines_per_connection = math.inf
         self._window = (-math.inf, 0)
         self._faults = {}
@@ -89,6 +96,7 @@ class RunPod:
         app = web.Application()
         one = "/v2/serverless/{id}"
         routes = {
+            ("GET", "/v2/billing/serverless"): self._billing,
             ("GET", "/v2/catalog/gpus"): self._catalog,
             ("GET", "/v2/serverless"): self._list,
             ("POST", "/v2/serverless"): self._create,
@@ -104,6 +112,7 @@ class RunPod:
         self._loop = asyncio.new_event_loop()
         self._loop.run_until_complete(self._runner.setup())
         self._loop.run_until_complete(web.TCPSite(self._runner, "127.0.0.1", 0).start())
+        self._rolling = self._loop.create_task(self._roll_out())
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
@@ -115,6 +124,7 @@ class RunPod:
         return self
 
     def __exit__(self, *_):
+        self._loop.call_soon_threadsafe(self._rolling.cancel)
         asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -169,6 +179,12 @@ class RunPod:
         self.endpoints[config["id"]] = endpoint = Endpoint(self, config)
         self._all.append(endpoint)
         return endpoint
+
+    async def _roll_out(self):
+        while True:
+            for endpoint in list(self.endpoints.values()):
+                endpoint.roll_out()
+            await asyncio.sleep(0.05)
 
     def _check(self, config):
         gpu, by_count = config["gpu"], config["scaling"]["type"] == "REQUEST_COUNT"
@@ -242,6 +258,29 @@ class RunPod:
         ]
         return web.json_response({"gpus": gpus})
 
+    async def _billing(self, request, _):
+        def amounts(dollars):
+            parts = {"gpuAmount": dollars * 0.9, "diskAmount": dollars * 0.1}
+            return {"totalAmount": dollars, "cpuAmount": 0, "feeAmount": 0, **parts}
+
+        def days(first, last):
+            return {"startTime": _time(first * _DAY), "endTime": _time((last + 1) * _DAY)}
+
+        count, wanted = int(request.query.get("lastN", 30)), request.query.get("serverlessId")
+        records = [
+            {"serverlessId": key, **days(-age, -age), **amounts(dollars)}
+            for key, daily in self.billed.items()
+            for age, dollars in enumerate(daily[::-1][:count])
+            if wanted in (None, key)
+        ]
+        metadata = {
+            "query": {"bucketSize": "day", "serverlessId": wanted, **days(1 - count, 0)},
+            "recordCount": len(records),
+            "uniqueServerlessCount": len({record["serverlessId"] for record in records}),
+            "totals": amounts(sum(record["totalAmount"] for record in records)),
+        }
+        return web.json_response({"records": records, "metadata": metadata})
+
     async def _list(self, request, _):
         listed = [one.config for key, one in self.endpoints.items() if key not in self.unlisted]
         start = int(request.query.get("cursor", 0))
@@ -250,6 +289,9 @@ class RunPod:
         return web.json_response({"endpoints": listed[start:end], "pagination": paging})
 
     async def _create(self, _, body):
+        deleted = [one.config for one in self._all if one.config["id"] not in self.endpoints]
+        if any(one["name"] == body["name"] for one in deleted):
+            raise Refusal(400, "the name of a deleted endpoint is still taken")
         config = self.add(**body).config
         self.unlisted &= {config["id"]}
         return web.json_response(config, status=201)
@@ -261,12 +303,20 @@ class RunPod:
         gpu = endpoint.config["gpu"] | body.get("gpu", {})
         if "pools" in body.get("gpu", {}):
             gpu["excludedTypes"] = body["gpu"].get("excludedTypes", [])
+        gpu["minCudaVersion"] = gpu["minCudaVersion"] or None
         self._check(config := endpoint.config | body | {"gpu": gpu})
         endpoint.config = config
-        if body.keys() & {"image", "args", "env", "disk", "ports", "gpu"}:
+        if body.keys() & {
+            "image",
+            "args",
+            "env",
+            "disk",
+            "ports",
+            "gpu",
+            "registry",
+            "networkVolumes",
+        }:
             endpoint.version += 1
-            if not self.keeps_stale_workers:
-                endpoint.scale_to_zero()
         return web.json_response(config)
 
     async def _delete(self, request, _):

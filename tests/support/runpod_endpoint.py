@@ -23,6 +23,8 @@ class Worker:
         self.id, self.version, self.process = name, version, process
         self.forced_status = None
         """Replaces the status that the process would give."""
+        self.is_asleep = False
+        """As under FlashBoot: unlisted, until a job resumes it with the settings that it had."""
 
     @property
     def lines(self):
@@ -73,33 +75,54 @@ class Endpoint:
         self._cleanup.close()
 
     def scale_to_zero(self):
-        workers, self.workers = self.workers, []
+        self._stop(self.workers)
+
+    def _stop(self, workers):
+        self.workers = [worker for worker in self.workers if worker not in workers]
         for process in filter(None, (worker.process for worker in workers)):
             process.popen.terminate()
             self._stopping.append(threading.Thread(target=process.__exit__))
             self._stopping[-1].start()
 
     def wake(self):
-        if self.workers or not self.config["workers"]["max"]:
-            return
+        for worker in self.workers:
+            worker.is_asleep = False
+        if not self.workers and self.config["workers"]["max"]:
+            self._start()
+
+    def roll_out(self):
+        """Start a worker beside those on old settings, which answer until it is ready."""
+        stale = [one for one in self.workers if one.version != self.version and not one.is_asleep]
+        current = [worker for worker in self.workers if worker.version == self.version]
+        if not self.config["workers"]["max"]:
+            self.scale_to_zero()
+        elif stale and not current:
+            self._start()
+        elif stale and not self.platform.keeps_stale_workers and current[0].status() == "IDLE":
+            self._stop(stale)
+
+    def _start(self):
         variables = {**self.platform.worker_variables, **self.config["env"]}
         is_queue = self.config["type"] == "QUEUE"
         variables |= self.queue.environment if is_queue else {"PORT": 0, "PORT_HEALTH": 0}
         command = self.platform.worker_command
-        process = command and Process(*command, **variables)
+        has_room = sum(bool(worker.process) for worker in self.workers) < self.platform.hosts
+        process = Process(*command, **variables) if command and has_room else None
         self._started += 1
-        self.workers = [Worker(f"worker{self._started}", self.version, process)]
+        self.workers = [*self.workers, Worker(f"worker{self._started}", self.version, process)]
 
     def list_workers(self):
         workers = [
             {
                 "id": worker.id,
                 "status": worker.status(bool(self.queue.held)),
-                "isStale": worker.version != self.version,
+                "isStale": worker.version != self.version and not self.platform.stale_flag_lags,
+                "version": worker.version,
                 "gpuCount": self.config["gpu"]["count"],
                 "gpuTypeId": worker.process and "NVIDIA RTX A4000",
             }
             for worker in self.workers
+            if not worker.is_asleep
         ]
         statuses = [worker["status"].lower() for worker in workers]
         kinds = ("running", "idle", "initializing", "throttled", "unhealthy")

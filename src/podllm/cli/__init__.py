@@ -1,6 +1,7 @@
 """The `podllm` command. Each subcommand imports what it needs only when it runs."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -11,6 +12,7 @@ from podllm.cli import (
     delete,
     deploy,
     download,
+    export,
     gateway,
     logs,
     plan,
@@ -30,9 +32,28 @@ app.command()(serve.serve)
 app.command()(check.check)
 app.command()(download.download)
 app.command(context_settings=batch.CONTEXT_SETTINGS)(batch.batch)
-for command in plan.plan, deploy.deploy, status.status, logs.logs, bench.bench, delete.delete:
+for command in (
+    *(plan.plan, deploy.deploy, export.export, status.status),
+    *(logs.logs, bench.bench, delete.delete, gateway.gateway),
+):
     app.command(rich_help_panel="Endpoints on RunPod")(command)
-app.command(rich_help_panel="Endpoints on RunPod")(gateway.gateway)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"podllm {version('podllm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print podllm's version.")
+    ] = False,
+) -> None:
+    """Declare the options that come before a command."""
 
 
 def main() -> None:

@@ -1,17 +1,20 @@
 """`podllm deploy`."""
 
 import asyncio
-import dataclasses
 import sys
 from contextlib import nullcontext, redirect_stdout
 from functools import partial
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from podllm.cli.output import AsJson, Yes, confirm, environment, print_json, print_warnings
-from podllm.cli.plan import Concurrency, Context, Model
+from podllm.cli.plan import Concurrency, Context
 from podllm.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from podllm.deploy.choices import Choices
 
 
 def _option(panel: str, meaning: str, value: str, **limits: Any) -> Any:
@@ -24,8 +27,11 @@ _scaling = partial(_option, "Scaling")
 
 def deploy(
     command: typer.Context,
-    name: Annotated[str, typer.Option(help="The endpoint to create or update.")],
-    model: Model = None,
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="MODEL|FILE", help="A hub id, or an endpoint's .yaml file."),
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The endpoint to create or update.")] = None,
     context: Context = None,
     concurrency: Concurrency = None,
     load_balancer: Annotated[
@@ -43,10 +49,11 @@ def deploy(
     volume: Annotated[str | None, _container("A network volume, or none.", "ID")] = None,
     disk: Annotated[int | None, _container("Else enough for the weights.", "GB", min=1)] = None,
     env: Annotated[
-        list[str] | None, _container("One more variable; empty removes it.", "NAME=VALUE")
+        list[str] | None, _container("Send this variable, even a secret.", "NAME=VALUE")
     ] = None,
+    unset: Annotated[list[str] | None, _container("Remove this variable.", "NAME")] = None,
     min_workers: Annotated[int | None, _scaling("Always on; 0 by default.", "N", min=0)] = None,
-    max_workers: Annotated[int | None, _scaling("2 by default.", "N", min=1)] = None,
+    max_workers: Annotated[int | None, _scaling("2 by default; 0 pauses.", "N", min=0)] = None,
     idle_timeout: Annotated[
         int | None, _scaling("Until an idle worker stops; 60.", "SECONDS", min=1, max=3600)
     ] = None,
@@ -59,43 +66,65 @@ def deploy(
     ] = None,
     flashboot: Annotated[str | None, _scaling("On by default.", "on|off|priority")] = None,
     wait: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="For a first answer; 0 sends no job.")
+        float, typer.Option(min=0, metavar="SECONDS", help="For proof that it answers; 0: none.")
     ] = 1800,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show a new endpoint's request. Needs no key.")
+        bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")
+    ] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Like --dry-run, but exit 1 if anything would.")
     ] = False,
     as_json: AsJson = False,
     yes: Yes = False,
 ) -> None:
-    """Create or update a RunPod endpoint from the settings, and wait for its first answer.
+    """Create or update a RunPod endpoint, from a file or from flags, and prove that it answers.
 
-    An update replaces the settings, and keeps what no flag names.
+    A file is the whole endpoint. Flags change only what they name. A failed update is undone.
     """
     from podllm.config import Findings
     from podllm.deploy import deployment
     from podllm.deploy.proposal import hide_secrets_of
-    from podllm.deploy.request import Choices
-    from podllm.deploy.variables import read_assignments
 
-    if not name.strip():
-        raise InvalidRequest("--name must not be empty.")
-    flags: dict[str, Any] = command.params | {"env": read_assignments(env or [])}
-    choices = Choices(**{field.name: flags[field.name] for field in dataclasses.fields(Choices)})
-    environ, findings = environment(), Findings()
-    hide_secrets_of(choices, environ)
+    environ, findings, is_preview = environment(), Findings(), dry_run or check
+    choices = _read_choices(command.params, environ)
+    hide_secrets_of(choices)
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
         try:
-            proposal = deployment.prepare(choices, environ, findings, as_new=dry_run)
+            proposal = deployment.prepare(
+                choices, environ, findings, needs_key=check or not dry_run
+            )
         finally:
             print_warnings(findings.warnings)
         print(proposal.describe())
-        if dry_run:
+        if is_preview:
             result = proposal.shown_request()
         else:
-            if not proposal.existing or proposal.changes:
+            if proposal.changes:
                 confirm("Go ahead?", yes)
-            elif wait:
+            elif wait and not proposal.is_paused:
                 confirm("Send it a job, which may start a worker?", yes)
             result = asyncio.run(deployment.apply(proposal, environ, wait))
     if as_json:
         print_json(result)
+    if check and proposal.changes:
+        raise typer.Exit(1)
+
+
+def _read_choices(params: dict[str, Any], environ: dict[str, str]) -> "Choices":
+    from podllm.deploy import endpoint_file
+    from podllm.deploy.choices import Choices
+    from podllm.deploy.variables import read_assignments
+
+    flags = {key: params[key] for key in Choices.model_fields if params.get(key) not in (None, ())}
+    if flags.get("model", "").lower().endswith(endpoint_file.SUFFIXES):
+        path = Path(flags.pop("model"))
+        if flags:
+            named = ", ".join("--" + key.replace("_", "-") for key in flags)
+            raise InvalidRequest(f"{named} cannot go with {path}, which is the whole endpoint.")
+        return endpoint_file.read(path, environ)
+    if not flags.get("name", "").strip():
+        raise InvalidRequest("Give the endpoint's --name, or its file, such as chat.yaml.")
+    given = read_assignments(flags.get("env", []))
+    flags["env"] = {name: value for name, value in given.items() if value}
+    flags["unset"] = (*flags.get("unset", ()), *(given.keys() - flags["env"].keys()))
+    return Choices(**flags)

@@ -12,27 +12,46 @@ def status(
     name: Annotated[str | None, typer.Argument(help="Its name or id; else all are listed.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show an endpoint's settings, price, workers and jobs. Starts no worker."""
+    """Show an endpoint's model, health, spend, settings, workers and jobs. Starts no worker."""
 
     from podllm.deploy.status import list_endpoints, read_status
 
     environ = environment()
-    report = asyncio.run(list_endpoints(environ) if name is None else read_status(name, environ))
+    if name is None:
+        report, lines = asyncio.run(list_endpoints(environ)), None
+    else:
+        report, lines = asyncio.run(read_status(name, environ))
     if as_json:
         print_json(report)
-    elif name is not None:
-        _print(report)
-    elif listed := report["endpoints"]:
-        print_table([list(listed[0]), *(list(endpoint.values()) for endpoint in listed)])
+        return
+    if lines:
+        _print_one(report, lines)
+    elif report["endpoints"]:
+        _print_summaries(report["endpoints"])
     else:
         print("This account has no endpoints.")
+    print_warnings(report["warnings"])
 
 
-def _print(report: dict[str, Any]) -> None:
-    from podllm.deploy.describe import aligned
+def _print_summaries(endpoints: list[dict[str, Any]]) -> None:
+    from podllm.deploy.describe import dollars
 
-    print(f"{report['name']} has the id {report['id']}, and is at {report['url']}")
-    print(*aligned(report["settings"]), report["price"], sep="\n")
+    rows = [
+        [
+            *(one["name"], one["id"], one["type"], one["model"] or "-"),
+            one["health"].replace("_", " "),
+            f"{one['gpus']} x {' or '.join(one['gpu'])}" if one["gpus"] else "-",
+            f"{one['ready_workers']} of {one['max_workers']}",
+            dollars(one["spend_30_days"]),
+        ]
+        for one in endpoints
+    ]
+    print_table([["name", "id", "type", "model", "health", "GPUs", "workers", "30 days"], *rows])
+
+
+def _print_one(report: dict[str, Any], lines: list[str]) -> None:
+    _print_summaries([report])
+    print(f"It is at {report['url']}", *lines, sep="\n")
     if jobs := report["jobs"]:
         print("Jobs:", ", ".join(f"{count} {state}" for state, count in jobs.items()))
     rows = [
@@ -45,4 +64,3 @@ def _print(report: dict[str, Any]) -> None:
         for worker in report["workers"]
     ]
     print_table([["worker", "state", "GPU", "up for"], *rows] if rows else [["No workers."]])
-    print_warnings(report["warnings"])

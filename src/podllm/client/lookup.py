@@ -109,14 +109,17 @@ def config_of(endpoint: Json) -> Config:
     return Config(readable | {"VLLM_CONFIG_FILE": ""})
 
 
-def served_names(endpoint: Json) -> list[str]:
-    """The model's names, and then its adapters'. Empty where only a worker can tell.
-
-    That is so for a model that is baked into the image, and with `VLLM_CONFIG_FILE`.
-    """
+def model_names(endpoint: Json) -> list[str]:
+    """The model's served names. Only a worker knows a baked model's, or a `VLLM_CONFIG_FILE`'s."""
     config = config_of(endpoint)
-    names = config.read("served_model_name", read_list)
-    if not names and not (endpoint.get("env") or {}).get("VLLM_CONFIG_FILE"):
-        names = config.read("model", lambda model: [model])
-    adapters = config.read("lora_modules", read_adapters) or ()
+    if names := config.read("served_model_name", read_list):
+        return names
+    model = config.text("model")
+    return [model] if model and not endpoint["env"].get("VLLM_CONFIG_FILE") else []
+
+
+def served_names(endpoint: Json) -> list[str]:
+    """The model's names, and then its adapters'. Empty where only a worker can tell."""
+    names = model_names(endpoint)
+    adapters = config_of(endpoint).read("lora_modules", read_adapters) or ()
     return [*names, *(adapter["name"] for adapter in adapters)] if names else []

@@ -2,19 +2,17 @@
 
 import json
 import shlex
-from contextlib import suppress
 
 from podllm.client.lookup import is_load_balancer
 from podllm.client.management import Json
 from podllm.client.target import Target
 from podllm.deploy.pools import Catalog
-from podllm.deploy.request import FLASHBOOT
-from podllm.deploy.stock_image import URL_SECRETS
-from podllm.deploy.variables import is_setting
+from podllm.deploy.request import FLASHBOOT_WORDS
+from podllm.deploy.stock_image import URL_SECRETS, package_in
+from podllm.deploy.variables import is_shown
 from podllm.system.logs import HIDDEN
 
 _HOURS_A_MONTH = 730
-_FLASHBOOT_WORDS = {mode: word for word, mode in FLASHBOOT.items()}
 
 
 def dollars(amount: float | None) -> str:
@@ -22,12 +20,8 @@ def dollars(amount: float | None) -> str:
 
 
 def shown_variables(endpoint: Json) -> dict[str, str]:
-    """The endpoint's variables, with values hidden unless they are known settings."""
-    harmless = ("PORT", "PORT_HEALTH")
-    return {
-        name: value if is_setting(name) or name in harmless else HIDDEN
-        for name, value in (endpoint.get("env") or {}).items()
-    }
+    variables = (endpoint.get("env") or {}).items()
+    return {name: value if is_shown(name, value) else HIDDEN for name, value in variables}
 
 
 def facts(endpoint: Json) -> dict[str, str]:
@@ -48,7 +42,7 @@ def facts(endpoint: Json) -> dict[str, str]:
             else f"for each {scaling['requestCount']} requests"
         ),
         "job timeout": f"{endpoint['timeout'] / 1000:g} s",
-        "FlashBoot": _FLASHBOOT_WORDS.get(endpoint["flashboot"], endpoint["flashboot"]),
+        "FlashBoot": FLASHBOOT_WORDS.get(endpoint["flashboot"], endpoint["flashboot"]),
         "disk": endpoint.get("disk") and f"{endpoint['disk']} GB",
         "volume": ", ".join(endpoint["networkVolumes"]),
         "ports": ", ".join(endpoint.get("ports") or []),
@@ -58,9 +52,8 @@ def facts(endpoint: Json) -> dict[str, str]:
 
 
 def _command(args: str | None) -> str | None:
-    with suppress(ValueError, LookupError, TypeError, AttributeError):
-        if (last := json.loads(args or "")["cmd"][-1]).startswith("podllm @ "):
-            return f"install {URL_SECRETS.sub(HIDDEN, last)}"
+    if package := package_in(args):
+        return f"install podllm @ {URL_SECRETS.sub(HIDDEN, package)}"
     return args and "its own"
 
 
@@ -69,12 +62,12 @@ def list_changes(existing: Json, changes: Json) -> list[str]:
     changed = {**existing, **changes, "gpu": gpu}
     old, new = facts(existing), facts(changed)
     # What is shown of these may stay the same while their values change.
-    old_values = {"command": existing.get("args"), **(existing.get("env") or {})}
-    new_values = {"command": changed.get("args"), **(changed.get("env") or {})}
+    old_values = {"command": existing.get("args") or "", **(existing.get("env") or {})}
+    new_values = {"command": changed.get("args") or "", **(changed.get("env") or {})}
     return aligned(
         {
             name: f"{old.get(name, '(none)')} -> {new.get(name, '(none)')}"
-            for name in old | new
+            for name in old | new | old_values | new_values
             if old.get(name) != new.get(name) or old_values.get(name) != new_values.get(name)
         }
     )

@@ -1,8 +1,9 @@
 """Waits for an endpoint's first answer, and finds the cause when none comes."""
 
 import asyncio
+import re
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 
 from podllm.client.job import Job, JobFailed
@@ -12,7 +13,7 @@ from podllm.client.target import Target
 from podllm.client.transport import Transport
 from podllm.deploy import endpoints, worker_logs
 from podllm.deploy.stock_image import INSTALL_FAILED
-from podllm.errors import InvalidRequest, PodllmError, ServerError, StartupError
+from podllm.errors import InvalidRequest, PodllmError, ServerError, StartupError, read_error
 from podllm.system.tasks import task_group
 
 _QUESTIONS: dict[str, Json] = {
@@ -21,6 +22,12 @@ _QUESTIONS: dict[str, Json] = {
     "/v1/embeddings": {"input": "Hi"},
 }
 _LINES_SHOWN = 25
+# RunPod restarts a container that exits, and may go on calling it running. A worker that stays
+# up to tell its callers the cause looks healthy too. So only the log shows a failed start.
+_START_FAILED = re.compile(rf"^{INSTALL_FAILED}$|ERROR.{{,80}}are answered with this error for")
+_STARTING, _READY = re.compile(r"podllm \S+ is starting\."), "Ready in "
+_MOST_STARTS = 2
+"""Of one worker, without its getting ready. A restart may cure a fault of the host."""
 
 
 @dataclass(frozen=True)
@@ -77,32 +84,80 @@ async def _ask(transport: Transport, route: str, body: Json) -> Json:
     return output[0]
 
 
+async def _prove(target: Target) -> Question | None:
+    """Get a first answer, and then one by the very call that the printed examples make."""
+    question = await ask_first(target)
+    if question and not target.is_load_balancer:
+        transport, route = Transport(target), f"/openai{question.route}"
+        try:
+            answer = await transport.call("POST", route, encode(question.body))
+        finally:
+            await transport.close()
+        if answer.get("error"):  # RunPod may send one with status 200.
+            raise ServerError(f"A job is answered, but not {route}: {read_error(answer).message}")
+    return question
+
+
 class _WorkerFailed(Exception):
     """Its argument is the worker's id."""
 
 
 class StartWatch:
-    """Follows the workers' state and logs while the first answer is awaited."""
+    """Follows the workers' state and logs while the first answer is awaited.
 
-    def __init__(self, api: Api, endpoint: Json) -> None:
+    `replaced` holds the workers that were up before an update. It is None for a new endpoint.
+    """
+
+    def __init__(self, api: Api, endpoint: Json, replaced: list[Json] | None) -> None:
         self._api, self._endpoint = api, endpoint
+        self._is_update = replaced is not None
+        self._replaced = {(worker["id"], worker.get("version")) for worker in replaced or ()}
         self._began = time.monotonic()
         self._workers: list[Json] | None = None
         self._logs: dict[str, deque[str]] = {}
-        self._rolled_out = asyncio.Event()
+        self._starts = Counter[str]()
+        self._saw_old = False
 
     async def first_answer(self, target: Target, seconds: float) -> Question | None:
         try:
             async with asyncio.timeout(seconds), task_group() as tasks:
                 watching = tasks.create_task(self._watch())
-                await self._rolled_out.wait()  # An answer on the old settings would prove nothing.
-                question = await ask_first(target)
+                question = await (
+                    self._ask_new_worker(target) if self._is_update else _prove(target)
+                )
                 watching.cancel()
         except _WorkerFailed as failure:
             raise StartupError(await self._explain_failure(str(failure))) from None
         except TimeoutError:
             raise ServerError(self._explain_silence(seconds)) from None
         return question
+
+    async def _ask_new_worker(self, target: Target) -> Question | None:
+        """Ask while only workers on the new settings are up, since no answer names its worker."""
+        while True:
+            self._saw_old = False
+            await self._look()
+            if not self._saw_old:
+                # The job may wake an old worker that FlashBoot had put to sleep, so look again.
+                try:
+                    question = await _prove(target)
+                except PodllmError:
+                    await self._look()
+                    if not self._saw_old:
+                        raise
+                else:
+                    if await self._look() and not self._saw_old:
+                        return question
+            await asyncio.sleep(worker_logs.POLL_SECONDS)
+
+    async def _look(self) -> list[Json]:
+        """Take in the workers' state now, and return those that are placed."""
+        self._on_workers(workers := await endpoints.list_workers(self._api, self._endpoint))
+        return _placed(workers)
+
+    def _is_old(self, worker: Json) -> bool:
+        """Whether it has earlier settings. RunPod's own flag may lag behind an update."""
+        return worker.get("isStale") or (worker["id"], worker.get("version")) in self._replaced
 
     async def _watch(self) -> None:
         try:
@@ -111,28 +166,28 @@ class StartWatch:
             )
         except PodllmError as error:
             print(f"The workers cannot be watched. {error.message}", flush=True)
-            self._rolled_out.set()
 
     def _on_workers(self, workers: list[Json]) -> None:
         state = endpoints.describe_workers(workers)
         if self._workers is None or state != endpoints.describe_workers(self._workers):
             print(f"{time.monotonic() - self._began:5.0f} s  workers: {state}", flush=True)
         self._workers = workers
-        if not any(worker.get("isStale") for worker in workers):
-            self._rolled_out.set()
-        placed = [one for one in self._current() if one["status"] != "THROTTLED"]
+        self._saw_old |= any(map(self._is_old, _placed(workers)))
+        placed = _placed(self._current())
         if placed and all(worker["status"] == "UNHEALTHY" for worker in placed):
             raise _WorkerFailed(placed[0]["id"])
 
     def _on_line(self, worker_id: str, line: str) -> None:
         if any(worker["id"] == worker_id for worker in self._current()):
             self._logs.setdefault(worker_id, deque(maxlen=_LINES_SHOWN)).append(line)
-            # RunPod restarts a container that exits, and may go on calling it running.
-            if line.strip() == INSTALL_FAILED:
+            self._starts[worker_id] += bool(_STARTING.search(line))
+            if _READY in line:
+                del self._starts[worker_id]
+            if _START_FAILED.search(line.strip()) or self._starts[worker_id] > _MOST_STARTS:
                 raise _WorkerFailed(worker_id)
 
     def _current(self) -> list[Json]:
-        return [worker for worker in self._workers or [] if not worker.get("isStale")]
+        return [worker for worker in self._workers or [] if not self._is_old(worker)]
 
     async def _explain_failure(self, worker_id: str) -> str:
         try:
@@ -146,11 +201,15 @@ class StartWatch:
     def _explain_silence(self, seconds: float) -> str:
         workers = self._workers or []
         message = f"No answer within {seconds:g} s. Workers: {endpoints.describe_workers(workers)}."
-        if not self._rolled_out.is_set():
+        if any(map(self._is_old, _placed(workers))):
             message += " RunPod has yet to replace those on the old settings."
         elif workers and all(worker["status"] == "THROTTLED" for worker in workers):
             message += " RunPod has no such GPU free; --gpu takes several pools, between commas."
         return _with_log(message, list(next(reversed(self._logs.values()), ())))
+
+
+def _placed(workers: list[Json]) -> list[Json]:
+    return [worker for worker in workers if worker["status"] != "THROTTLED"]
 
 
 def _with_log(message: str, lines: list[str]) -> str:

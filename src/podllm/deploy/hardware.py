@@ -2,9 +2,9 @@
 
 from podllm.client.management import Json
 from podllm.config import Findings
+from podllm.deploy.choices import Choices
 from podllm.deploy.plan import MOST_GPUS, Plan
 from podllm.deploy.pools import Catalog, Pool
-from podllm.deploy.request import Choices
 from podllm.errors import InvalidRequest
 
 
@@ -15,7 +15,9 @@ def choose_gpu(
     before = existing.get("gpu") or {}
     if choices.gpu:
         pools = [catalog.pool(name) for name in choices.gpu.split(",")]
-        count = choices.gpus or (max(_fewest_gpus(plan, pool) for pool in pools) if plan else 1)
+        count = choices.gpus or before.get("count", 1)
+        if plan and not choices.gpus:
+            count = max(_fewest_gpus(plan, pool) for pool in pools)
     elif before and _current_gpus_fit(choices, before, catalog, plan):
         if not choices.gpus:
             return {"pools": before["pools"], "count": before.get("count", 1)}

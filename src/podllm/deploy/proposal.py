@@ -1,5 +1,6 @@
-"""From the settings and the command line to what RunPod will be asked for."""
+"""From the settings and the user's choices to what RunPod will be asked for."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,17 +9,30 @@ from podllm.client.management import Json
 from podllm.config import Config, Findings
 from podllm.config.aliases import variables
 from podllm.config.settings import RUNPOD_VOLUME
+from podllm.deploy.choices import Choices
 from podllm.deploy.describe import aligned, describe_price, facts, list_changes, shown_variables
 from podllm.deploy.hardware import choose_gpu
 from podllm.deploy.needs import read_needs
 from podllm.deploy.plan import Plan
 from podllm.deploy.pools import Catalog
-from podllm.deploy.request import Choices, build_request
-from podllm.deploy.stock_image import URL_SECRETS
-from podllm.deploy.variables import settings_in, warn_of_local_things, with_setting
-from podllm.errors import InvalidRequest
+from podllm.deploy.request import build_request, disk_gb, start_seconds
+from podllm.deploy.stock_image import URL_SECRETS, is_stock
+from podllm.deploy.variables import (
+    INIT_TIMEOUT,
+    is_setting,
+    settings_in,
+    wanted_variables,
+    warn_of_local_paths,
+    warn_of_unsent,
+)
+from podllm.errors import InvalidRequest, StartupError
+from podllm.models.refs import list_model_refs
 from podllm.models.shape import CannotSize
 from podllm.system.logs import hide_secrets
+
+_SCALING = {"workers", "scaling", "timeout", "flashboot"}
+"""These apply at once. A change of anything else is a release, which replaces the workers."""
+_CLEARED: Json = {"args": "", "env": {}, "ports": [], "registry": None, "minCudaVersion": ""}
 
 
 @dataclass(frozen=True)
@@ -43,24 +57,71 @@ class Proposal:
             changes["gpu"] = gpu
         return changes
 
+    @property
+    def is_release(self) -> bool:
+        return bool(self.existing and self.changes.keys() - _SCALING)
+
+    @property
+    def is_paused(self) -> bool:
+        return not self.body["workers"]["max"]
+
+    @property
+    def trial(self) -> Json:
+        """The changes, made so that a worker which cannot start takes no job from the old ones."""
+        answers = lookup.config_of(self.body).settings.on_startup_error == "answer"
+        if lookup.is_load_balancer(self.body) or not answers:
+            return self.changes
+        return self.changes | {"env": self.body["env"] | {"ON_STARTUP_ERROR": "exit"}}
+
+    def undoing(self, changes: Json) -> Json:
+        """The body of the update that takes these changes back."""
+        body = _earlier(self.existing, changes)
+        if gpu := changes.get("gpu"):
+            # Sending the pools clears the excluded cards, unless those are sent too.
+            excluded = {"excludedTypes": None} if "pools" in gpu else {}
+            body["gpu"] = _earlier(self.existing.get("gpu") or {}, gpu | excluded)
+        return body
+
     def describe(self) -> str:
-        """What will be made or changed, and its price."""
+        """What will be made or changed, what that means for callers, and the price."""
         if not self.existing:
             lines = [f"Create {self.body['name']}:", *aligned(facts(self.body))]
         else:
             title = f"{self.existing['name']} ({self.existing['id']})"
             changes = list_changes(self.existing, self.changes)
             lines = [f"Update {title}:", *changes] if self.changes else [f"{title} is up to date."]
+        old, new = lookup.served_names(self.existing), lookup.served_names(self.body)
+        if new and (lost := [name for name in old if name not in new]):
+            lines.append(f"Callers that name {' or '.join(lost)} will get 404.")
+            if kept := [name for name in lookup.model_names(self.existing) if name in lost]:
+                names = ",".join([*lookup.model_names(self.body), *kept])
+                source = lookup.config_of(self.body).get("served_model_name")
+                variable = source.source if source else "SERVED_MODEL_NAME"
+                lines[-1] += f" To keep them working, set {variable}={names}"
+        if self.is_paused:
+            verb = "stays" if self.existing and not self.existing["workers"]["max"] else "will be"
+            lines.append(
+                f"It {verb} paused at 0 workers, so it answers nothing and no change is tried. "
+                "A higher --max-workers resumes it."
+            )
         return "\n".join([*lines, describe_price(self.body, self.catalog)])
 
     def shown_request(self) -> Json:
-        body = {**self.body, "env": shown_variables(self.body)}
+        body = self.changes if self.existing else self.body
+        if "env" in body:
+            body = body | {"env": shown_variables(body)}
+        if self.existing:
+            return {"method": "PATCH", "path": f"{lookup.PATH}/{self.existing['id']}", "body": body}
         return {"method": "POST", "path": lookup.PATH, "body": body}
 
 
-def hide_secrets_of(choices: Choices, environ: Mapping[str, str]) -> None:
-    hide_secrets(environ)
-    hide_secrets(choices.env)
+def _earlier(before: Json, changes: Json) -> Json:
+    values = _CLEARED | {key: value for key, value in before.items() if value is not None}
+    return {key: values[key] for key in changes if key in values}
+
+
+def hide_secrets_of(choices: Choices) -> None:
+    lookup.hide_secrets_in(choices.env)
     for secret in URL_SECRETS.findall(choices.package or ""):
         hide_secrets({"PACKAGE_TOKEN": secret})
 
@@ -72,48 +133,106 @@ def propose(
     catalog: Catalog,
     findings: Findings,
 ) -> Proposal:
-    given = with_setting({**environ, **choices.env}, "model", choices.model)
-    given = with_setting(given, "max_model_len", choices.context)
-    settings = Config(given, findings).settings
-    if settings.max_concurrency and (choices.concurrency or 0) > settings.max_concurrency:
-        given = with_setting(given, "max_concurrency", choices.concurrency)
-        settings = Config(given, findings).settings
-    findings.raise_errors()
-    sent = settings_in(given)
-    warn_of_local_things(environ, {**sent, **choices.env}, findings)
+    """Work out the endpoint. An update of the scaling alone checks no settings and asks no hub."""
+    from_dotenv = [name for name, value in environ.items() if value and name not in os.environ]
+    env = wanted_variables(choices, existing.get("env") or {}, environ, findings)
+    settings = lookup.config_of({"env": env}).settings
+    body = build_request(choices, existing, env, settings)
+    if _needs_sizing(choices, existing, body):
+        config = _local_config(body["env"], environ, findings)
+        findings.raise_errors()
+        plan = None
+        if config.get("model"):
+            plan = _plan(choices, body["env"], config, catalog)
+            _send_token_if_needed(choices, body["env"], config)
+        else:
+            _require_a_baked_model(choices, existing)
+        body["gpu"] |= choose_gpu(choices, existing, catalog, plan, findings)
+        _make_room(choices, existing, body, plan)
+        for source in () if body["networkVolumes"] else settings.lora_sources or ():
+            if source.startswith(RUNPOD_VOLUME):
+                findings.warn(f"LORA_SOURCES has {source}, but there is no volume. Add --volume.")
+    if not choices.from_file:
+        warn_of_unsent(choices, body["env"], environ, from_dotenv, findings)
+    warn_of_local_paths(existing.get("env") or {}, body["env"], findings)
+    return Proposal(body | {"env": dict(sorted(body["env"].items()))}, existing, catalog)
 
-    plan = None
-    if Config(sent, findings).get("model"):
-        # Where --env names one of RunPod's secrets, this machine goes on using its own token.
-        here = {name: environ[name] for name in environ if given.get(name, "").startswith("{{")}
-        try:
-            needs = read_needs(
-                Config(given | here, findings), choices.context, choices.concurrency or 1
-            )
-            plan = Plan(needs, catalog)
-        except CannotSize as reason:
-            findings.warn(reason.message)
-    else:
-        _require_a_baked_model(choices, existing)
 
-    body = build_request(
-        choices,
-        existing,
-        sent=sent,
-        settings=settings,
-        gpu=choose_gpu(choices, existing, catalog, plan, findings),
-        weights_bytes=plan.needs.weights_bytes if plan else None,
+def _needs_sizing(choices: Choices, existing: Json, body: Json) -> bool:
+    gpu = existing.get("gpu")
+    return bool(
+        not gpu
+        or choices.concurrency
+        or (choices.model and not choices.from_file)
+        or choices.gpu not in (None, ",".join(gpu["pools"]))
+        or choices.gpus not in (None, gpu.get("count", 1))
+        or body["env"] != (existing.get("env") or {})
+        or body["networkVolumes"] != existing["networkVolumes"]
     )
-    for source in () if body["networkVolumes"] else settings.lora_sources or ():
-        if source.startswith(RUNPOD_VOLUME):
-            findings.warn(f"LORA_SOURCES has {source}, but there is no volume. Add --volume ID.")
-    return Proposal(body, existing, catalog)
+
+
+def _local_config(env: Mapping[str, str], environ: Mapping[str, str], findings: Findings) -> Config:
+    """The workers' settings, as far as this machine can read them, with its caches and token."""
+    here = {name: value for name, value in environ.items() if not is_setting(name)}
+    sent = {name: text for name, text in settings_in(env).items() if not lookup.is_reference(text)}
+    if (path := sent.get("VLLM_CONFIG_FILE")) and not os.path.exists(os.path.expanduser(path)):
+        findings.warn(f"The estimate leaves out VLLM_CONFIG_FILE, as this machine has no {path}.")
+        del sent["VLLM_CONFIG_FILE"]
+    token = Config(sent).text("hf_token") or Config(environ).text("hf_token")
+    own = {"HF_TOKEN": token} if token and not lookup.is_reference(token) else {}
+    return Config(here | sent | own, findings)
+
+
+def _has_token(env: Mapping[str, str]) -> bool:
+    return bool(Config(env).get("hf_token"))
+
+
+def _plan(choices: Choices, env: Json, config: Config, catalog: Catalog) -> Plan | None:
+    try:
+        return Plan(read_needs(config, choices.context, choices.concurrency or 1), catalog)
+    except CannotSize as reason:
+        config.findings.warn(reason.message)
+    except StartupError as error:
+        if config.findings.problems or config.get("hf_token") or not _has_token(env):
+            raise
+        config.findings.warn(f"Only the workers have a token, so nothing is sized. {error.message}")
+    return None
+
+
+def _send_token_if_needed(choices: Choices, env: Json, config: Config) -> None:
+    """Add this machine's token to `env`, if that has none and the hub demands one."""
+    token = config.text("hf_token")
+    if not token or _has_token(env):
+        return
+    from podllm.models.access import needs_token  # The hub's client reads the settings on import.
+
+    if closed := next(filter(needs_token, list_model_refs(config)), None):
+        if choices.from_file or set(choices.unset) & set(variables("hf_token")):
+            config.findings.warn(f"{closed} needs HF_TOKEN, and the workers will have none.")
+        else:
+            env["HF_TOKEN"] = token
+
+
+def _make_room(choices: Choices, existing: Json, body: Json, plan: Plan | None) -> None:
+    """Raise the disk and the time to start in `body` for new weights, unless they were chosen."""
+    weights = plan.needs.weights_bytes if plan else None
+    old, new = lookup.config_of(existing), lookup.config_of(body)
+    is_new = not existing or old.text("model") != new.text("model")
+    pools = (existing.get("gpu") or {}).get("pools")
+    has_outgrown = not choices.gpu and body["gpu"]["pools"] != pools
+    has_lost_volume = existing.get("networkVolumes") and not body["networkVolumes"]
+    if not choices.disk and (is_new or has_outgrown or has_lost_volume):
+        body["disk"] = max(body["disk"] or 0, disk_gb(weights, bool(body["networkVolumes"])))
+    limit = (existing.get("env") or {}).get(INIT_TIMEOUT)
+    is_chosen = INIT_TIMEOUT in choices.env or body["env"].get(INIT_TIMEOUT) != limit
+    if not is_chosen and (is_new or old.settings.startup_timeout != new.settings.startup_timeout):
+        body["env"][INIT_TIMEOUT] = str(start_seconds(weights, new.settings))
 
 
 def _require_a_baked_model(choices: Choices, existing: Json) -> None:
     had_one = any(name in (existing.get("env") or {}) for name in variables("model"))
-    if not choices.image and (had_one or choices.package or not existing):
+    if is_stock(choices.image) or (not choices.image and (had_one or choices.package)):
         raise InvalidRequest(
-            "Name the model, as in `podllm deploy Qwen/Qwen3-8B`, or set MODEL_NAME; also in an "
-            "update, which replaces all settings. Only an image with a model baked in needs none."
+            "Name the model, as in `podllm deploy Qwen/Qwen3-8B`, or set MODEL_NAME. "
+            "Only an image with a model baked in needs none."
         )

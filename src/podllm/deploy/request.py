@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 
 from podllm.client.lookup import is_load_balancer
 from podllm.client.management import Json
 from podllm.config import Settings
 from podllm.config.settings import FIXED_CONCURRENCY
 from podllm.deploy import stock_image
-from podllm.deploy.variables import is_setting
+from podllm.deploy.choices import Choices
 from podllm.errors import InvalidRequest
+from podllm.fields.values import read_list
 
 MAX_WORKERS = 2
 IDLE_SECONDS = 60
@@ -21,70 +21,44 @@ _DISK_GB = 20
 _UNSIZED_DISK_GB = 100
 _SLOW_BYTES_A_SECOND = 100e6
 FLASHBOOT = {"on": "FLASHBOOT", "off": "OFF", "priority": "PRIORITY_FLASHBOOT"}
-
-
-@dataclass(frozen=True)
-class Choices:
-    """The command line. None keeps what an existing endpoint has, or else takes the default."""
-
-    name: str
-    model: str | None = None
-    image: str | None = None
-    package: str | None = None
-    registry: str | None = None
-    gpu: str | None = None
-    gpus: int | None = None
-    context: int | None = None
-    concurrency: int | None = None
-    load_balancer: bool | None = None
-    volume: str | None = None
-    disk: int | None = None
-    flashboot: str | None = None
-    min_workers: int | None = None
-    max_workers: int | None = None
-    idle_timeout: int | None = None
-    job_timeout: int | None = None
-    queue_delay: float | None = None
-    requests_per_worker: int | None = None
-    env: Mapping[str, str] = field(default_factory=dict)
+FLASHBOOT_WORDS = {mode: word for word, mode in FLASHBOOT.items()}
+_GPU_KEYS = ("pools", "count")
 
 
 def build_request(
-    choices: Choices,
-    existing: Json,
-    *,
-    sent: Mapping[str, str],
-    settings: Settings,
-    gpu: Json,
-    weights_bytes: int | None,
+    choices: Choices, existing: Json, env: Mapping[str, str], settings: Settings
 ) -> Json:
-    """Build the request's body. `existing` is empty for a new endpoint."""
+    """Build the request's body, with the GPUs and the disk that it has. A new one has none yet."""
+    kept = {} if choices.from_file else existing  # What a file leaves out has its default.
     balanced = _is_load_balancer(choices, existing, settings)
-    scaling = _scaling(choices, existing, settings, balanced)
-    volumes = existing.get("networkVolumes", [])
+    scaling = _scaling(choices, kept, settings, balanced)
+    volumes = kept.get("networkVolumes", [])
     if choices.volume is not None:
-        volumes = [choices.volume] if choices.volume not in ("", "none") else []
-    env = _env(choices, existing, sent, balanced)
-    # Long enough that podllm's own limit comes first, which tells the cause.
-    start = settings.startup_timeout + (weights_bytes or 0) / _SLOW_BYTES_A_SECOND
-    env.setdefault("RUNPOD_INIT_TIMEOUT", str(round(start) + 60))
+        volumes = read_list(choices.volume) if choices.volume != "none" else []
     timeout = choices.job_timeout and choices.job_timeout * 1000
-    container = _container(choices, existing)
+    container = _container(choices, kept)
+    gpu = {key: value for key, value in (existing.get("gpu") or {}).items() if key in _GPU_KEYS}
+    if any(value != (existing.get(key) or "") for key, value in container.items()):
+        gpu |= _cuda_rule(container["image"], existing)
     body = {
         "name": existing.get("name", choices.name),
         "type": "LOAD_BALANCER" if balanced else "QUEUE",
         **container,
-        "env": dict(sorted(env.items())),
-        "disk": choices.disk or max(existing.get("disk", 0), _disk(weights_bytes, bool(volumes))),
-        "gpu": gpu | _cuda_rule(container.get("image"), existing),
-        "workers": _workers(choices, existing, balanced or scaling["type"] == "QUEUE_DELAY"),
+        "env": {name: value for name, value in env.items() if name != "LOAD_BALANCER"},
+        "disk": choices.disk or existing.get("disk"),
+        "gpu": gpu,
+        "workers": _workers(choices, kept, balanced or scaling["type"] == "QUEUE_DELAY"),
         "scaling": scaling,
-        "timeout": timeout or existing.get("timeout") or JOB_SECONDS * 1000,
-        "flashboot": _flashboot(choices, existing),
+        "timeout": timeout or kept.get("timeout") or JOB_SECONDS * 1000,
+        "flashboot": _flashboot(choices, kept),
         "networkVolumes": volumes,
     }
+    if choices.registry or existing.get("registry"):
+        body["registry"] = choices.registry or kept.get("registry")
     if balanced:
-        ports = dict.fromkeys((env["PORT"], env["PORT_HEALTH"]))
+        port = env.get("PORT", "80")
+        body["env"] = {"PORT": port, "PORT_HEALTH": port, **env, "LOAD_BALANCER": "true"}
+        ports = dict.fromkeys((port, body["env"]["PORT_HEALTH"]))
         body["ports"] = [f"{port}/http" for port in ports]
     return body
 
@@ -93,6 +67,8 @@ def _is_load_balancer(choices: Choices, existing: Json, settings: Settings) -> b
     wanted = choices.load_balancer
     if wanted is None and "load_balancer" in settings.model_fields_set:
         wanted = settings.load_balancer
+    if choices.from_file:
+        wanted = bool(wanted)
     if existing and wanted not in (None, is_load_balancer(existing)):
         raise InvalidRequest(
             f"RunPod cannot change the type of {existing['name']} between queue and load balancer. "
@@ -102,36 +78,33 @@ def _is_load_balancer(choices: Choices, existing: Json, settings: Settings) -> b
 
 
 def _container(choices: Choices, existing: Json) -> Json:
-    if choices.package:
+    """Choose the image and its start command. Given one of the two, keep the other if it fits."""
+    old_image, args = existing.get("image") or "", existing.get("args") or ""
+    stock, old = stock_image.repository(stock_image.IMAGE), stock_image.repository(old_image)
+    image = choices.image or old_image
+    if choices.package and choices.package != "none":
         entrypoint, *arguments = stock_image.start_command(choices.package)
+        if not (choices.image or old == stock or stock_image.package_in(args)):
+            image = stock_image.IMAGE
         # In this form `args` replaces the image's entrypoint, which a plain string only follows.
-        command = json.dumps({"entrypoint": [entrypoint], "cmd": arguments})
-        container = {"image": choices.image or stock_image.IMAGE, "args": command}
-    elif choices.image:
-        container = {"image": choices.image, "args": ""}
-    elif existing:
-        container = {}
-    else:
+        args = json.dumps({"entrypoint": [entrypoint], "cmd": arguments})
+    elif choices.package or stock_image.repository(image) not in (old, stock):
+        args = ""  # It would take the place of that image's own handler.
+    lacks_podllm = stock_image.repository(image) == stock and not stock_image.package_in(args)
+    if not image or (lacks_podllm and (choices.image or choices.package)):
         raise InvalidRequest(
             "Give --package (the URL of podllm's wheel or git repository, which is installed onto "
             "vLLM's stock image) or --image (one that was built from podllm's Dockerfile)."
         )
-    return container | ({"registry": choices.registry} if choices.registry else {})
+    return {"image": image, "args": args}
 
 
-def _env(choices: Choices, existing: Json, sent: Mapping[str, str], balanced: bool) -> Json:
-    """Replace the settings, and keep the endpoint's other variables unless --env empties them."""
-    others = {**(existing.get("env") or {}), **choices.env}
-    env = {name: value for name, value in others.items() if value and not is_setting(name)}
-    env |= sent
-    env.pop("LOAD_BALANCER", None)
-    if balanced:
-        port = env.get("PORT", "80")
-        env = {"PORT": port, "PORT_HEALTH": port, **env, "LOAD_BALANCER": "true"}
-    return env
+def start_seconds(weights_bytes: int | None, settings: Settings) -> int:
+    """RunPod's limit on a start: so long that podllm's own comes first, which tells the cause."""
+    return round(settings.startup_timeout + (weights_bytes or 0) / _SLOW_BYTES_A_SECOND) + 60
 
 
-def _disk(weights_bytes: int | None, has_volume: bool) -> int:
+def disk_gb(weights_bytes: int | None, has_volume: bool) -> int:
     if has_volume:
         return _DISK_GB
     return _UNSIZED_DISK_GB if weights_bytes is None else _DISK_GB + round(weights_bytes / 0.9e9)
@@ -145,9 +118,9 @@ def _flashboot(choices: Choices, existing: Json) -> str:
     return FLASHBOOT[choices.flashboot.lower()]
 
 
-def _cuda_rule(new_image: str | None, existing: Json) -> Json:
+def _cuda_rule(new_image: str, existing: Json) -> Json:
     """Keep hosts with too old a CUDA out. An endpoint's own rule yields only to a stock image."""
-    gpu, floor = existing.get("gpu") or {}, stock_image.min_cuda(new_image or existing.get("image"))
+    gpu, floor = existing.get("gpu") or {}, stock_image.min_cuda(new_image)
     lowest, allowed = gpu.get("minCudaVersion"), gpu.get("allowedCudaVersions")
     if (lowest or allowed) and not stock_image.is_stock(new_image):
         return {}
@@ -177,9 +150,11 @@ def _scaling(choices: Choices, existing: Json, settings: Settings, balanced: boo
 
 def _workers(choices: Choices, existing: Json, has_idle_timeout: bool) -> Json:
     before = existing.get("workers", {})
-    fewest = before.get("min", 0) if choices.min_workers is None else choices.min_workers
-    # RunPod lowers an unused endpoint's maximum to 0, at which it would never answer.
-    most = choices.max_workers or max(before.get("max") or MAX_WORKERS, fewest)
+    fewest, most = choices.min_workers, choices.max_workers
+    if fewest is None:
+        fewest = 0 if most == 0 else before.get("min", 0)
+    if most is None:
+        most = max(before.get("max", MAX_WORKERS), fewest)
     if fewest > most:
         raise InvalidRequest(f"--max-workers ({most}) must be at least --min-workers ({fewest}).")
     if has_idle_timeout:

@@ -1,6 +1,8 @@
 """Runs podllm on vLLM's own image, so that a first deployment needs no Docker."""
 
+import json
 import re
+from contextlib import suppress
 
 from podllm.errors import InvalidRequest
 from podllm.vllm_releases import RELEASES, SHIPPED
@@ -29,6 +31,19 @@ _RUN = "exec python3 -u -c 'import podllm; podllm.run()'"
 
 def is_stock(image: str | None) -> bool:
     return image in _MIN_CUDA
+
+
+def repository(image: str | None) -> str:
+    """An image's name, without its tag or digest."""
+    return re.sub(r"(:[^/@]+)?(@.*)?$", "", image or "")
+
+
+def package_in(args: str | None) -> str | None:
+    """The URL that an endpoint's start command installs podllm from, if it does."""
+    with suppress(ValueError, LookupError, TypeError):
+        if match := re.fullmatch("podllm @ (.+)", json.loads(args or "")["cmd"][-1]):
+            return match[1]
+    return None
 
 
 def min_cuda(image: str | None) -> str:

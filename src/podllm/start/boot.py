@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, aclosing, contextmanager, suppress
+from importlib.metadata import version
 from typing import Any
 
 import uvloop
@@ -50,6 +51,7 @@ class Startup:
         configure_logging(self.settings.log_level, config.environ)
         if self.settings.log_format == "json":
             use_json_logs(config.environ)
+        logger.info("podllm %s is starting.", version("podllm"))
 
     @contextmanager
     def loaded(self, host_checked: Callable[[], None] = lambda: None) -> Iterator[JobService]:
