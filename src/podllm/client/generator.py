@@ -72,7 +72,7 @@ class Generator:
 
     @classmethod
     def connect(cls, endpoint: str, api_key: str | None = None, *, wrap: None = None) -> Self:
-        """Use a deployed endpoint, by its id or URL.
+        """Use a deployed endpoint, by its name, id or URL.
 
         The key defaults to `RUNPOD_API_KEY` on RunPod, and to `PODLLM_API_KEY` anywhere else.
         """

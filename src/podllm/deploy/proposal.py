@@ -139,7 +139,9 @@ def propose(
     settings = lookup.config_of({"env": env}).settings
     body = build_request(choices, existing, env, settings)
     if _needs_sizing(choices, existing, body):
-        config = _local_config(body["env"], environ, findings)
+        # A file is judged alone. This machine only lends its token, to read the model's size.
+        token = {name: environ[name] for name in variables("hf_token") if name in environ}
+        config = _local_config(body["env"], token if choices.from_file else environ, findings)
         findings.raise_errors()
         plan = None
         if config.get("model"):

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 import typer
 
 from podllm.client.job import Job, JobFailed
+from podllm.client.lookup import resolve
 from podllm.client.packing import encode
 from podllm.client.results import native_chunk, read_answers
-from podllm.client.target import find_target
 from podllm.client.transport import Transport
 from podllm.errors import InvalidRequest, PodllmError, ServerError
 from podllm.jobs import sse
@@ -142,12 +142,12 @@ def _expect(wanted: str, holds: bool, got: object) -> None:
 
 
 def smoke(
-    endpoint: Annotated[str, typer.Argument(help="Its id or URL.")],
+    endpoint: Annotated[str, typer.Argument(help="Its name, id or URL.")],
     cold_start: Annotated[float, typer.Option(help="Seconds to wait for the first answer.")] = 900,
 ) -> None:
     """Check a deployed text-generation endpoint. Exit 0 if every check passes."""
     try:
-        target = find_target(endpoint, None, os.environ)
+        target = resolve(endpoint, None, os.environ)
     except PodllmError as error:
         raise typer.BadParameter(error.message) from None
     print(f"Checking {target.url}. The first job may wait for a worker to start.", flush=True)
