@@ -1,5 +1,6 @@
 """Which parsers the pre-flight chooses, from a model's files alone."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -19,9 +20,11 @@ FAMILIES = {
     "deepseek-v3.1": ("deepseek_v31", "deepseek_v3"),
     "gemma4": ("gemma4", "gemma4"),
     "glm4.5": ("glm45", "qwen3"),
+    "granite3": ("granite", None),
     "jamba": ("xlam", None),  # The jamba parser does not read it back.
     "kimi-k2": ("kimi_k2", None),
     "lfm2": ("lfm2", None),
+    "lfm2.5": ("lfm2", None),
     "llama3.1": ("llama3_json", None),
     "llama4": ("pythonic", None),
     "minimax-m2": ("minimax_m2", "deepseek_r1"),
@@ -73,6 +76,34 @@ def parsers(args):
 def test_each_family_gets_its_parsers(prepared, model, family):
     found = prepared(parsers, MODEL_NAME=model(template(family)), REASONING_PARSER="auto")
     assert found == FAMILIES[family]
+
+
+@pytest.mark.parametrize(
+    ("family", "said"),
+    [
+        ("granite3", '<|tool_call|>[{"name": "tide_times", "arguments": {ARGUMENTS}}]'),
+        (
+            "lfm2.5",
+            '<|tool_call_start|>[tide_times(harbour="Port Ellen", days=3)]<|tool_call_end|>',
+        ),
+    ],
+)
+def test_a_parser_chosen_by_a_marker_reads_the_familys_calls(prepared, model, family, said):
+    def left_over(args):
+        from vllm.tokenizers import get_tokenizer
+
+        from podllm.engine.start.parsers.read_back import Reader
+        from podllm.engine.start.parsers.samples import ARGUMENTS, SampleTurn
+
+        turn = SampleTurn("", said.replace("{ARGUMENTS}", json.dumps(ARGUMENTS)))
+        return Reader(get_tokenizer(args.model), []).left_of_call(args.tool_call_parser, turn)
+
+    assert prepared(left_over, MODEL_NAME=model(template(family))) == ""
+
+
+def test_a_marker_chooses_no_parser_where_the_template_shows_no_tools(prepared, model):
+    source = template("lfm2.5").replace("if tools", "if false")
+    assert prepared(parsers, MODEL_NAME=model(source)) == (None, None)
 
 
 @pytest.mark.parametrize(

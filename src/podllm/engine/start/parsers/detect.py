@@ -24,6 +24,9 @@ BUILT_IN = {
 }
 """The tool and reasoning parsers of the chat formats that vLLM writes in code, not by template."""
 
+_BY_MARKER = {"<|tool_call|>": "granite", "<|tool_call_start|>": "lfm2"}
+"""Tool parsers by the token that begins a call, for families whose templates write no calls."""
+
 _DECLARED = "hf"
 _READS_CALL = "it reads back a call in the chat template's format"
 # Where several parsers read one format, the one made for it, or the most used, goes first.
@@ -108,6 +111,9 @@ class _Search:
             elif left:
                 untidy.append(Choice(name, f"{_READS_CALL}, though it leaves some markup"))
         yield from untidy
+        for marker, name in _BY_MARKER.items():
+            if not calls and marker in self._tokenizer.get_vocab():
+                yield Choice(name, f"the chat template shows tools, and the tokenizer has {marker}")
         unread = "no parser reads back the chat template's calls"
         yield Choice(None, unread if calls else "the chat template does not write tool calls")
 
