@@ -97,3 +97,19 @@ def test_a_spawned_vllm_process_finds_the_plugin_that_hides_secrets():
     with Process("-c", program, HF_TOKEN="zq-value") as process:
         process.wait()
     assert process.log == "The key is [hidden]\n"
+
+
+def test_a_short_value_of_any_key_is_no_secret():
+    text = "context 8192 by name"
+    assert printed(text, {"CACHE_KEY": "8192", "SORT_KEY": "name"}).count(text) == 7
+    assert "zq" not in printed("zq-longer zq-1", {"SIGNING_KEY": "zq-longer", "API_KEY": "zq-1"})
+
+
+def test_hiding_leaves_printed_json_whole():
+    program = (
+        "from podllm.cli.output import environment, print_json\n"
+        "environment(); print_json({'context': 8192, 'notes': ['it is 8192', 'a context']})"
+    )
+    with Process("-c", program, DB_PASSWORD="8192", MY_TOKEN="context") as process:
+        process.wait()
+    assert json.loads(process.log) == {"context": 8192, "notes": ["it is [hidden]", "a [hidden]"]}

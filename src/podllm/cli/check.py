@@ -8,7 +8,7 @@ from typing import Any
 import typer
 from rich import filesize
 
-from podllm.cli.output import AsJson
+from podllm.cli.output import AsJson, print_json
 
 
 def check(as_json: AsJson = False) -> None:
@@ -21,7 +21,10 @@ def check(as_json: AsJson = False) -> None:
     configure_logging("ERROR", environ)
     with redirect_stdout(sys.stderr):
         report = make_report(Config(environ))
-    print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
+    if as_json:
+        print_json(report)
+    else:
+        print("\n".join(_lines(report)))
     if report["errors"]:
         raise typer.Exit(2)
 

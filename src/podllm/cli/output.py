@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from podllm.system.logs import hide_secrets
+from podllm.system.logs import hide_secrets, print_redacted, redact_values
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
@@ -23,7 +23,7 @@ def environment() -> dict[str, str]:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    print_redacted(json.dumps(redact_values(value), indent=2))
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:

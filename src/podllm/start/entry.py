@@ -12,7 +12,7 @@ from podllm.jobs.service import Job
 from podllm.jobs.wrap import Wrap
 from podllm.start import boot
 from podllm.system import strict_json
-from podllm.system.logs import redact
+from podllm.system.logs import print_redacted, redact, redact_values
 from podllm.worker import RunPodQueue
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def run(wrap: Wrap | None = None) -> None:
         if unknown:
             logger.warning("These arguments are not podllm's: %s", " ".join(unknown))
         if flags.test_input is not None:
-            _print_result(strict_json.dumps(boot.answer_once(start, flags.test_input)).decode())
+            _print_result(boot.answer_once(start, flags.test_input))
         elif start.settings.load_balancer:
             boot.serve_http(start, Address.for_load_balancer(start.config.environ))
         elif queue := RunPodQueue.from_env(start.config.environ):
@@ -39,16 +39,15 @@ def run(wrap: Wrap | None = None) -> None:
             boot.serve_http(start, Address(flags.host, flags.port, no_auth=flags.no_auth))
     except PodllmError as error:
         if flags.test_input is not None:
-            _print_result(error.text())
+            _print_result(error.body())
         print(redact(error.message), file=sys.stderr)
         sys.exit(2 if isinstance(error, StartupError) else 1)
     except boot.Stopped:
         sys.exit(130)
 
 
-def _print_result(text: str) -> None:
-    """Print it raw. With `LOG_FORMAT=json`, `sys.stdout.write` would make a log entry of it."""
-    type(sys.stdout).write(sys.stdout, redact(text) + "\n")
+def _print_result(value: object) -> None:
+    print_redacted(strict_json.dumps(redact_values(value)).decode())
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -13,7 +13,7 @@ from json import dumps
 from pathlib import Path
 from typing import Any, TextIO
 
-from podllm.system.logs import JSON_LOGS, current_request_id, hide_secrets, redact
+from podllm.system.logs import JSON_LOGS, current_request_id, hide_secrets, redact_values
 
 _CONFIG_VARIABLE = "VLLM_LOGGING_CONFIG_PATH"
 _VLLM_CONFIG = Path(__file__).with_name("json_logs_for_vllm.json")
@@ -83,7 +83,6 @@ def _write(stream: TextIO, fields: dict[str, Any]) -> None:
     }
     if request_id := current_request_id.get():
         fields = {"request_id": request_id} | fields
-    # Secrets are hidden value by value: in the finished line, one could match its syntax.
-    entry |= {k: redact(v) if isinstance(v, str) else v for k, v in fields.items()}
+    entry |= redact_values(fields)
     type(stream).write(stream, dumps(entry, default=str) + "\n")
     stream.flush()

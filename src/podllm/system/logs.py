@@ -26,6 +26,8 @@ _SECRET_NAME = re.compile(
     r"|secret(?!.*[_-](?:file|path|dir)$)",
     re.IGNORECASE,
 )
+# A CACHE_KEY or a SORT_KEY is often a short word or number, which other text has too.
+_ANY_KEY = re.compile(r"^(?!.*(?:api|access|auth|secret|private|pass)).*key$", re.IGNORECASE)
 # `name=value`, `name: value` and `"name": "value"`, as in URLs, YAML and JSON.
 _NAMED_VALUE = re.compile(
     r"""(?<![\w.-])([\w.-]++)\\?["']?[ \t]*[=:](?=[\s\[-]*\\?("[^"]*"|'[^']*'|[^\s"'&,}\]]+))"""
@@ -84,6 +86,20 @@ def redact(text: str) -> str:
     return _pattern().sub(HIDDEN, text)
 
 
+def redact_values(value: Any) -> Any:
+    """Redact each text of a JSON value. In JSON text, a secret could match a number or a key."""
+    if isinstance(value, dict):
+        return {key: redact_values(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [redact_values(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+def print_redacted(text: str) -> None:
+    """Print a text that is redacted already, past the hooks that redact and that log JSON."""
+    type(sys.stdout).write(sys.stdout, text + "\n")
+
+
 def _redact_writes(stream: Any) -> None:
     """Patch the stream in place, because loggers that exist already hold on to it."""
     if "write" not in vars(stream):
@@ -116,9 +132,13 @@ def _find_secrets(environ: Mapping[str, str]) -> set[str]:
     for text in texts:
         named += _NAMED_VALUE.findall(text)
         found += _URL_PASSWORD.findall(text)
-    found += [_bare(value) for name, value in named if is_secret_name(name)]
+    found += [_bare(value) for name, value in named if _is_secret(name, _bare(value))]
     found += [value.removeprefix("Bearer ") for value in found]
     return {text for text in found if len(text) >= _SHORTEST and text.lower() not in _NOT_SECRETS}
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return is_secret_name(name) and (len(value) >= _UNMISTAKABLE or not _ANY_KEY.search(name))
 
 
 def _flags(arguments: str) -> Iterator[tuple[str, str]]:

@@ -12,7 +12,7 @@ from podllm.engine.start.prepare import run_preflight, start_download
 from podllm.errors import StartupError
 from podllm.fields.values import json_or_text
 from podllm.models.shape import Shape, kv_value_bytes
-from podllm.system.logs import HIDDEN, redact
+from podllm.system.logs import HIDDEN, redact_values
 
 _SECRETS = ("hf_token", "podllm_api_key")
 _ALSO_VLLMS = {"disable_log_stats", "enable_log_requests"}
@@ -45,7 +45,9 @@ def make_report(config: Config) -> dict[str, Any]:
         for message in error.message.splitlines():
             findings.error(message)
     report |= {"warnings": findings.warnings, "errors": findings.problems}
-    return dict(_without_secrets(json.loads(json.dumps(report, default=_plain))))
+    for values in (report["settings"], report["engine"]):
+        values.update({name: HIDDEN for name in _SECRETS if values.get(name)})
+    return dict(redact_values(json.loads(json.dumps(report, default=_plain))))
 
 
 def _estimate(engine: EngineOptions, model: Any, weights: int) -> dict[str, int]:
@@ -72,14 +74,3 @@ def _plain(value: Any) -> Any:
     if not dataclasses.is_dataclass(value):
         return str(value)
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-
-
-def _without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {
-            key: HIDDEN if key in _SECRETS and item else _without_secrets(item)
-            for key, item in value.items()
-        }
-    if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
-    return redact(value) if isinstance(value, str) else value
