@@ -95,6 +95,7 @@ def test_options_come_from_the_arguments_alone(fake_child, monkeypatch, tmp_path
 
 async def test_a_workers_limits_do_not_hold_it_back(fake_child):
     environ = {"MAX_CONCURRENCY": "1", "PODLLM_API_KEY": "key", "DEFAULT_MAX_TOKENS": "600"}
+    environ["VLLM_API_KEY"] = "key"
     with LocalEngine({"model": "fake"}, environ) as engine:
         async with engine.connect() as connection:
             (answer,) = await connection.answer([{"prompt": "wide"}])

@@ -152,11 +152,85 @@ def test_old_speculative_options_join_the_json_one():
 
 
 @pytest.mark.parametrize(
-    "variable", ["TASK", "DISABLE_LOG_REQUESTS", "NUM_SPECULATIVE_TOKENS", "LIMIT_MM_PER_PROMPT"]
+    "variable", ["DISABLE_LOG_REQUESTS", "NUM_SPECULATIVE_TOKENS", "LIMIT_MM_PER_PROMPT"]
 )
 def test_a_bad_old_option_is_refused_under_its_own_name(variable):
     (error,) = read(**{variable: "image=many"})[1].errors
     assert error.startswith(f"{variable} must be")
+
+
+def test_a_task_is_refused_only_where_it_is_meant_for_us():
+    for environ in ({"TASK": "embedd"}, {"VLLM_EXTRA_ARGS": "--task build"}):
+        (error,) = read(**environ)[1].errors
+        assert "must be one of auto, generate" in error
+    options, findings = read(TASK="build")
+    assert (options.text("runner"), findings.errors, len(findings.warnings)) == (None, [], 1)
+
+
+@pytest.mark.parametrize(
+    "environ",
+    [
+        {"VLLM_API_KEY": "007"},
+        {"API_KEY": "007"},
+        {"VLLM_EXTRA_ARGS": "--api-key 007"},
+        {"PODLLM_API_KEY": "007", "VLLM_API_KEY": "other", "API_KEY": "another"},
+    ],
+)
+def test_a_key_counts_under_each_of_its_names(environ):
+    assert read(**environ)[0].settings.podllm_api_key == "007"
+
+
+def test_one_key_may_come_as_a_list_and_several_are_refused(config_file):
+    assert read(VLLM_CONFIG_FILE=config_file("api-key: [k]"))[0].settings.podllm_api_key == "k"
+    for line in ("--api-key a b", "--api-key"):
+        (error,) = read(VLLM_EXTRA_ARGS=line)[1].errors
+        assert "must be one key" in error
+
+
+@pytest.mark.parametrize(
+    ("variable", "meant"),
+    [
+        ("PODLM_API_KEY", "PODLLM_API_KEY"),
+        ("PODLLM_KEY", "PODLLM_API_KEY"),
+        ("VLLM_APIKEY", "VLLM_API_KEY"),
+        ("model_name", "MODEL_NAME"),
+        ("MODEL_NAEM", "MODEL_NAME"),
+        ("VLLM_REVISION", "REVISION"),
+        ("ALLOW_ROUTES", "ALLOWED_ROUTES"),
+        ("ALLOWED_MEDIA_DOMAIN", "ALLOWED_MEDIA_DOMAINS"),
+    ],
+)
+def test_a_near_miss_of_the_model_or_a_guard_is_an_error_unless_that_is_set(variable, meant):
+    (error,) = read(**{variable: "x"})[1].errors
+    assert error == f"{variable} is not a setting. Rename it to {meant}, or unset it."
+    assert read(**{variable: "x", meant: "y"})[1].errors == []
+    assert read(**{variable: ""})[1].errors == []
+
+
+def test_other_programs_variables_are_no_near_misses():
+    names = ["MODE", "MODELS", "MODEL_VERSION", "K_REVISION", "REVISION_ID", "ALLOWED_HOSTS"]
+    names += ["LLM_API_KEY", "VLM_API_KEY", "OPENAI_API_KEY", "TOKENIZERS_PARALLELISM", "_"]
+    assert read(**dict.fromkeys(names, "x"))[1] == Findings()
+
+
+@pytest.mark.parametrize("text", ['"Yes" or "No"', '"Yes"', " Be brief.\n"])
+def test_a_callers_system_prompt_stays_as_given(text):
+    options, _ = read(**with_options({}, {"default_system_prompt": text}))
+    assert options.settings.default_system_prompt == text
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ('"Yes" or "No"', '"Yes" or "No"'),
+        ("'Yes', or 'No'", "'Yes', or 'No'"),
+        ('"Say "Yes" or "No"."', 'Say "Yes" or "No".'),
+        ("'It's a cook.'", "It's a cook."),
+        ('"{"a": "b"}"', '{"a": "b"}'),
+    ],
+)
+def test_a_variable_loses_only_quotes_that_are_around_all_of_it(text, kept):
+    assert read(DEFAULT_SYSTEM_PROMPT=text)[0].settings.default_system_prompt == kept
 
 
 @pytest.mark.parametrize(

@@ -30,9 +30,9 @@ _ALWAYS = {
     "SHUTDOWN_GRACE": "0",
     "LOAD_BALANCER": "",
     "JOB_LOOP": "",
-    "PODLLM_API_KEY": "",
 }
-_FOR_WORKERS_ONLY = {"load_balancer", "job_loop", "on_startup_error", "podllm_api_key"}
+_FOR_WORKERS_ONLY = {"load_balancer", "job_loop", "on_startup_error"}
+_FOR_WORKERS_ONLY |= {"podllm_api_key", "vllm_api_key", "api_key"}
 _STOP_PATIENCE = 20
 
 

@@ -20,6 +20,7 @@ ALIASES = {
         "DEFAULT_BATCH_SIZE_GROWTH_FACTOR",
         "BATCH_SIZE_GROWTH_FACTOR",
     ),
+    "podllm_api_key": ("PODLLM_API_KEY", "VLLM_API_KEY"),
     "startup_timeout": ("STARTUP_TIMEOUT", "VLLM_STARTUP_TIMEOUT"),
 }
 """The variables of each setting that has several. Where they disagree, the first wins."""
@@ -56,6 +57,9 @@ TASKS = {
 
 TRANSLATED = {*RENAMED, "task", "disable_log_requests", "rope_scaling", "rope_theta"}
 """Old names that still take effect. The last two wait for the model's own rotary parameters."""
+
+COMMON_WORDS = {"task", "runner", "convert"}
+"""Options whose variables other programs set too."""
 
 ZERO_IS_UNSET = {
     *("max_model_len", "max_num_batched_tokens", "num_gpu_blocks_override", "max_cpu_loras"),

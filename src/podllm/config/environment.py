@@ -10,6 +10,7 @@ from dotenv.main import resolve_variables
 from dotenv.parser import parse_stream
 
 from podllm.errors import StartupError
+from podllm.fields.values import clean
 from podllm.system.text import UnreadableFile, read_text
 
 _NAME = re.compile(r"[A-Za-z_][\w.-]*")
@@ -36,7 +37,7 @@ def _assignments(text: str) -> Iterator[tuple[str, str]]:
     for binding in parse_stream(io.StringIO(text)):
         line = binding.original.string
         if binding.error and (match := _INNER_QUOTES.fullmatch(line.strip())):
-            yield match[1], match[2][1:-1]
+            yield match[1], clean(match[2])
         elif binding.error or (binding.key and not _NAME.fullmatch(binding.key)):
             # The line itself may hold a secret, so only its number is shown.
             number = binding.original.line + line[: -len(line.lstrip())].count("\n")

@@ -4,15 +4,20 @@ import json
 import re
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
+from podllm.config.aliases import main_name
 from podllm.config.findings import Findings
 from podllm.config.raw import Origin, RawSetting
 from podllm.fields.flags import split_flags
 from podllm.fields.values import as_text, clean, means_unset
 from podllm.system.text import read_text
+
+_FREE_TEXT = ("default_system_prompt", "chat_template")
+"""No form or file has quoted what a caller passes, so these keep their quotes and spaces."""
 
 
 def from_variables(environ: Mapping[str, str]) -> list[RawSetting]:
@@ -24,7 +29,11 @@ def from_variables(environ: Mapping[str, str]) -> list[RawSetting]:
 
 
 def from_caller(options: Mapping[str, str]) -> list[RawSetting]:
-    return [_entry(name, clean(text), name, Origin.CALLER) for name, text in options.items()]
+    entries = [_entry(name, text, name, Origin.CALLER) for name, text in options.items()]
+    return [
+        given if main_name(given.name) in _FREE_TEXT else replace(given, text=clean(given.text))
+        for given in entries
+    ]
 
 
 def from_config_file(name: str, findings: Findings) -> list[RawSetting]:

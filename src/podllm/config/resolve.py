@@ -15,6 +15,7 @@ from typing import TypeVar
 from podllm.config import baked, layers
 from podllm.config.aliases import main_name, variables
 from podllm.config.findings import Findings
+from podllm.config.near_misses import refuse_near_misses
 from podllm.config.raw import RawSetting
 from podllm.config.settings import RUNPOD_VOLUME, Settings, read_setting
 from podllm.config.translate import translate
@@ -23,7 +24,7 @@ from podllm.fields.values import as_text, clean, json_or_text, means_unset, read
 T = TypeVar("T")
 
 _CALLER_OPTIONS = "_PODLLM_OPTIONS"
-_LIBRARY_PREFIXES = ("HF_", "HUGGING", "VLLM_")
+LIBRARY_PREFIXES = ("HF_", "HUGGING", "VLLM_")
 
 
 class Config:
@@ -46,6 +47,7 @@ class Config:
             from_caller,
         )
         self.entries = [given for layer in written for given in translate(layer, findings)]
+        refuse_near_misses(environ, self.entries, findings)
         self.entries[:0] = baked.defaults(self.text("baked_model_path"), self.text("model"))
         self.settings = self._read_settings()
 
@@ -77,7 +79,7 @@ class Config:
                 os.environ.setdefault(name, value)
         if token := self.text("hf_token"):
             os.environ["HF_TOKEN"] = token
-        for name in [name for name in os.environ if name.startswith(_LIBRARY_PREFIXES)]:
+        for name in [name for name in os.environ if name.startswith(LIBRARY_PREFIXES)]:
             os.environ[name] = clean(os.environ[name])
             if means_unset(os.environ[name]):
                 del os.environ[name]

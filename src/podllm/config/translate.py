@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from podllm.config.aliases import RENAMED, TASKS, main_name, variables
 from podllm.config.findings import Findings
-from podllm.config.raw import RawSetting
+from podllm.config.raw import Origin, RawSetting
 from podllm.fields.values import json_or_text, read_boolean, read_list
 
 
@@ -16,6 +16,9 @@ def translate(layer: list[RawSetting], findings: Findings) -> list[RawSetting]:
     ranked: list[tuple[int, RawSetting]] = []
     for given in layer:
         name = main_name(given.name)
+        if name == "task" and given.is_another_programs(TASKS):
+            findings.warn(given.ignored(TASKS))
+            continue
         try:
             successors = _successors(given) if not given.unset else None
         except ValueError as wanted:
@@ -48,6 +51,12 @@ def _successors(given: RawSetting) -> list[RawSetting] | None:
         if key not in ("", "method", "model", "quantization") and not text.isdecimal():
             raise ValueError("a whole number")
         return [replace(given, name=name, keys=(key,) if key else given.keys, text=text)]
+    if given.name == "api_key":
+        keys = json_or_text(text) if given.origin is Origin.VLLM else None
+        keys = keys if isinstance(keys, list) else [text]
+        if given.bare or len(keys) != 1:
+            raise ValueError("one key")
+        return [replace(given, name="podllm_api_key", text=str(keys[0]))]
     if given.name == "disable_log_requests":
         return [replace(given, name="enable_log_requests", text=json.dumps(not read_boolean(text)))]
     if given.name == "task":

@@ -13,14 +13,15 @@ _BOOLEANS |= dict.fromkeys(("false", "0", "no", "off"), False)
 def clean(text: str) -> str:
     """Drop surrounding spaces and one pair of surrounding quotes."""
     text = text.strip()
-    if len(text) > 1 and (text[0], text[-1]) in _QUOTES and not _is_quoted_list(text):
+    if len(text) > 1 and (text[0], text[-1]) in _QUOTES and not _closes_early(text):
         return text[1:-1].strip()
     return text
 
 
-def _is_quoted_list(text: str) -> bool:
-    items = [item.strip() for item in text.split(",")]
-    return len(items) > 1 and all(item[:1] == item[-1:] == text[0] for item in items)
+def _closes_early(text: str) -> bool:
+    """Whether the first quote ends before the last, as in `"Yes" or "No"`, unlike `"{"a": 1}"`."""
+    quote = text[-1]
+    return bool(re.match(rf".[^{quote}]*[^{quote}\s{{\[(=:+~\\]{quote}[\s,.;:/!?-]", text))
 
 
 def means_unset(text: str) -> bool:

@@ -6,6 +6,7 @@ import pytest
 
 from podllm.config import Config, Findings, Settings, with_options
 from podllm.config.aliases import REMOVED, TRANSLATED, variables, why_reserved
+from podllm.errors import StartupError
 from podllm.vllm_releases import installed_version
 
 pytestmark = pytest.mark.engine
@@ -164,14 +165,16 @@ def test_a_containers_own_names_are_left_alone(parser):
         ("SWAP_SPACE", "no longer"),
         ("GUIDED_DECODING_BACKEND", "STRUCTURED_OUTPUTS_CONFIG"),
         ("REQUEST_TIMEOUT", "execution timeout"),
-        ("API_KEY", "PODLLM_API_KEY"),
+        ("TASK", "not one of auto, generate"),
+        ("RUNNER", "not one of auto"),
+        ("CONVERT", "not one of auto"),
         ("MEM_FRACTION_STATIC", "GPU_MEMORY_UTILIZATION"),
         ("SAMPLING_BACKEND", "worker-sglang"),
         ("SSL_KEYFILE", "does not run"),
         ("MAX_MODEL_LENGTH", "Did you mean MAX_MODEL_LEN?"),
         ("MAX_CONCURENCY", "Did you mean MAX_CONCURRENCY?"),
         ("VLLM_MAX_NUM_SEQS", "Did you mean MAX_NUM_SEQS?"),
-        ("model_name", "Did you mean MODEL_NAME?"),
+        ("max_num_seqs", "Did you mean MAX_NUM_SEQS?"),
     ],
 )
 def test_a_variable_that_sets_nothing_gets_a_warning(parser, variable, words):
@@ -180,6 +183,30 @@ def test_a_variable_that_sets_nothing_gets_a_warning(parser, variable, words):
     (warning,) = findings.warnings
     assert warning.startswith(variable)
     assert words in warning
+
+
+def test_an_unrelated_task_does_not_stop_a_start(check):
+    report = check(TASK="build", RUNNER="ubuntu-latest")
+    assert report["errors"] == []
+    assert {"TASK", "RUNNER"} <= {warning.split()[0] for warning in report["warnings"]}
+
+
+@pytest.mark.parametrize(
+    ("variable", "meant"),
+    [("PODLLM_APIKEY", "PODLLM_API_KEY"), ("MODEL_REVISON", "MODEL_REVISION")],
+)
+def test_a_near_miss_of_a_decisive_setting_stops_the_start(prepared, parser, variable, meant):
+    with pytest.raises(StartupError, match=f"{variable} is not a setting. Rename it to {meant},"):
+        prepared(lambda _: None, **{variable: "v2"})
+    assert parse(parser, **{variable: "v2"})[1].warnings == []
+
+
+def test_no_name_that_vllm_reads_is_taken_for_a_near_miss(parser):
+    from vllm import envs
+
+    names = [*envs.environment_variables, *map(str.upper, [*parser.options, *REMOVED])]
+    errors = [error for name in names for error in Config({name: "1"}).findings.errors]
+    assert [error for error in errors if "is not a setting" in error] == []
 
 
 def test_an_unknown_name_is_an_error_where_it_can_only_be_meant_for_us(parser):
@@ -201,7 +228,7 @@ def test_vllms_own_variables_are_made_safe(prepared):
         return envs.VLLM_API_KEY, envs.VLLM_PORT, envs.VLLM_USE_DEEP_GEMM
 
     variables = {"VLLM_PORT": "tcp://127.0.0.1:8000", "VLLM_USE_DEEP_GEMM": "false"}
-    assert prepared(look, VLLM_API_KEY="unwanted-key", **variables) == (None, None, False)
+    assert prepared(look, VLLM_API_KEY="podllms-key", **variables) == (None, None, False)
 
 
 def test_a_bad_variable_of_vllms_own_is_named(check):

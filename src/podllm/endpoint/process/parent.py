@@ -58,7 +58,7 @@ class Endpoint:
                 host=self._address.host,
                 exposure=exposure,
                 limits=OWNER_LIMITS if exposure is Exposure.OWNER else limits,
-                api_key=self._settings.podllm_api_key,
+                api_key=None if exposure is Exposure.OWNER else self._settings.podllm_api_key,
                 allowed_origins=self._settings.allowed_origins or (),
                 webhook_hosts=self._media_hosts,
                 log_level=self._settings.log_level,

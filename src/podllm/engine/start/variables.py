@@ -28,8 +28,7 @@ def set_variables(config: Config) -> None:
         defaults["TORCHDYNAMO_DISABLE"] = 1
     for name, value in defaults.items():
         os.environ.setdefault(name, str(value))
-    if os.environ.pop("VLLM_API_KEY", None):
-        config.findings.warn("VLLM_API_KEY is ignored: podllm's own servers take PODLLM_API_KEY.")
+    os.environ.pop("VLLM_API_KEY", None)  # podllm's server checks it, and calls vLLM's app without.
     # Kubernetes sets this to a URL wherever a service is called "vllm".
     if not os.environ.get("VLLM_PORT", "0").isdecimal():
         del os.environ["VLLM_PORT"]

@@ -49,6 +49,9 @@ def parse_options(parser: Parser, config: Config) -> EngineOptions:
         name = parser.name_of(given.name)
         if name not in parser.options or why_reserved(name) or name in Settings.model_fields:
             continue
+        if given.is_another_programs(choices := parser.options[name].choices or ()):
+            config.findings.warn(given.ignored(choices))
+            continue
         if name == opposite(given.name):
             with suppress(ValueError):  # It is refused below, as it was written.
                 given = replace(given, text=str(not read_boolean(given.text)))

@@ -41,7 +41,8 @@ def report_strays(parser: Parser, config: Config) -> None:
     for variable, text in config.environ.items():
         name = parser.name_of(variable.lower())
         is_read = variable.isupper() and (name in parser.options or name in REMOVED)
-        if text and not is_read and (likely := _likely_meant(variable, known)):
+        is_refused = any(error.startswith(f"{variable} ") for error in findings.errors)
+        if text and not (is_read or is_refused) and (likely := _likely_meant(variable, known)):
             findings.warn(f"{variable} is not a setting and is ignored. Did you mean {likely}?")
 
 
