@@ -44,8 +44,8 @@ def test_embeddings_and_pooling(tmp_path):
 
         expected = pytest.approx(np.array([cat, kitten, rates]), abs=0.01)
         with Generator.connect(server.url) as llm:
-            assert np.array(llm.embed(inputs)) == expected
-        flags = ("--embed", "--endpoint", server.url)
+            assert np.array(llm.embed(inputs, cache_salt="mine")) == expected
+        flags = ("--embed", "--endpoint", server.url, "--cache-salt", "mine")
         batch = Batch(tmp_path, inputs, *flags, command=REAL_BATCH, output="out.parquet")
         batch.run()
         assert np.array(parquet.read_table(batch.output)["embedding"].to_pylist()) == expected
@@ -65,7 +65,7 @@ def test_rerank_score_and_classify():
             wrong, right = call(server, path, {"text_1": query, "text_2": documents})["data"]
             assert right["score"] > wrong["score"]
         with Generator.connect(server.url) as llm:
-            low, high = llm.rerank(query, documents)
+            low, high = llm.rerank(query, documents, cache_salt="mine")
         assert low < high == pytest.approx(results[0]["relevance_score"], rel=0.05)
         assert route(server, "/classify", input=query)["data"][0]["num_classes"] == 1
 
@@ -76,7 +76,7 @@ def test_transcription():
     audio = base64.b64encode(speech.read_bytes()).decode()
     path, body = "/v1/audio/transcriptions", {"file": audio, "language": "en", "temperature": 0}
     with serve(MODEL_NAME="openai/whisper-tiny") as server:
-        text = route(server, path, **body)["text"]
+        text = route(server, path, **body, cache_salt="mine")["text"]
         assert "today" in text.lower()
         with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
             upload = body | {"file": speech, "model": "openai/whisper-tiny"}
@@ -106,9 +106,9 @@ def inline(colour):
     return "data:image/png;base64," + base64.b64encode(png(colour)).decode()
 
 
-def asking_about(url):
+def asking_about(url, **beside):
     question = {"type": "text", "text": "What color is this image? Answer in one word."}
-    content = [{"type": "image_url", "image_url": {"url": url}}, question]
+    content = [{"type": "image_url", "image_url": {"url": url}, **beside}, question]
     return {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 4}
 
 
@@ -163,6 +163,16 @@ def test_images_and_where_they_may_come_from(media_host, tmp_path):
         assert media_cache_hits(server) == hits + 1
         body = route(server, "/v1/chat/completions", **asking_about(f"http://127.0.0.1:{port}/a"))
         assert "blue" in body["choices"][0]["message"]["content"].lower()
+
+        named = {"uuid": "photo-1"}
+        assert texts(run(server, asking_about(inline("red"), **named))) == texts(answers[0])
+        assert texts(run(server, asking_about(inline("green"), **named))) == texts(answers[2])
+        body = route(server, "/v1/chat/completions", **asking_about(inline("yellow"), **named))
+        assert "yellow" in body["choices"][0]["message"]["content"].lower()
+        for as_openai in (False, True):
+            job = asking_about("", image_url=None, **named) | {"use_openai_format": as_openai}
+            with pytest.raises(InvalidRequest, match="A uuid alone"):
+                run(server, job)
 
         for url, why in [
             (f"http://localhost:{port}/inside", "ALLOWED_MEDIA_DOMAINS"),

@@ -6,12 +6,14 @@ import re
 import threading
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.error import HTTPError
 
 import pytest
 import requests
 
 from podllm.errors import InvalidRequest, read_error
-from tests.support.jobs import events
+from tests.engine.test_cache_salt import LONG
+from tests.support.jobs import call, events
 from tests.support.models import SMOL
 from tests.support.servers import serve
 from tests.support.shapes import CHAT, NAMES, answer_text, shapes
@@ -20,7 +22,7 @@ pytestmark = pytest.mark.engine
 
 KEY, QUESTION = "zq-endpoint-key", "Who is it?"
 DEFAULT, GUARDS = (
-    "You answer as a ship's cook would, and in few words.",
+    '"Aye" is what you say, as a cook would, or else "Nay"',
     "You are a concise assistant.",
 )
 TEAM = {"X-Team": "blue"}
@@ -55,7 +57,7 @@ def server(receiver):
         flags=("--wrap", "tests.support.wraps:guard_if_asked"),
         MODEL_NAME=SMOL,
         MAX_MODEL_LEN=2048,
-        PODLLM_API_KEY=KEY,
+        VLLM_API_KEY=KEY,
         DEFAULT_SYSTEM_PROMPT=DEFAULT,
         LOG_FORMAT="json",
         OTLP_TRACES_ENDPOINT=f"http://127.0.0.1:{receiver.server_port}/v1/traces",
@@ -159,6 +161,35 @@ def test_a_traceparent_is_the_parent_of_vllms_span(server, receiver, name):
     while (span := receiver.spans.get(timeout=60)).trace_id.hex() != trace:
         pass
     assert (span.name, span.parent_span_id.hex()) == ("llm_request", parent)
+
+
+@pytest.mark.parametrize(
+    ("name", "stream"),
+    [("plain native", False), ("native messages", True), ("chat", True), ("messages", False)],
+)
+def test_a_wraps_salt_keeps_callers_apart_whatever_their_own(server, name, stream):
+    def hits():
+        return re.search(r"\nvllm:prefix_cache_hits_total\S* (\S+)", send(server, "/metrics").text)[
+            1
+        ]
+
+    def finds_cached(tenant, own_salt=None):
+        before, job = hits(), shapes(LONG, stream, length=1)[name]
+        job.get("openai_input", job.get("body", job))["cache_salt"] = own_salt
+        run(server, job, **{"X-Tenant": tenant})
+        return hits() != before
+
+    blue, red = uuid.uuid4().hex, uuid.uuid4().hex
+    assert not finds_cached(blue)
+    assert not finds_cached(red)
+    assert not finds_cached(red, own_salt=blue)
+    assert not finds_cached(None, own_salt=blue)
+    assert finds_cached(blue)
+
+
+def test_a_call_without_the_key_is_refused(server):
+    with pytest.raises(HTTPError, match="401"):
+        call(server, "/v1/models")
 
 
 def test_a_request_id_is_returned_and_logged(server):

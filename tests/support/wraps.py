@@ -8,6 +8,7 @@ guard = runpy.run_path(str(ROOT / "examples/guardrail.py"))["guard"]
 
 
 def guard_if_asked(job, call_next):
+    job.cache_salt = job.headers.get("X-Tenant")
     return guard(job, call_next) if "X-Team" in job.headers else call_next(job)
 
 

@@ -46,13 +46,13 @@ def _floats(encoded: str) -> list[float]:
 
 EMBED = Route(
     "/v1/embeddings",
-    ("dimensions", "truncate_prompt_tokens"),
+    ("dimensions", "truncate_prompt_tokens", "cache_salt"),
     lambda texts: {"input": texts, "encoding_format": "base64"},  # A quarter of decimals' size.
     lambda body: {one["index"]: _floats(one["embedding"]) for one in body["data"]},
 )
 RERANK = Route(
     "/v1/rerank",
-    ("truncate_prompt_tokens",),
+    ("truncate_prompt_tokens", "cache_salt"),
     lambda documents: {"documents": documents},
     lambda body: {one["index"]: one["relevance_score"] for one in body["results"]},
 )

@@ -148,6 +148,8 @@ class JobScope:
 current_job: ContextVar[JobScope] = ContextVar("current_job")
 current_trace: ContextVar[Mapping[str, str] | None] = ContextVar("current_trace", default=None)
 """The caller's `traceparent` and `tracestate`, for the engine's own tracing."""
+wrap_salt: ContextVar[str | None] = ContextVar("wrap_salt", default=None)
+"""The `cache_salt` that the wrap gave the job."""
 
 
 class Engine(Lifecycle, Protocol):

@@ -24,7 +24,7 @@ _MEDIA_KEY = re.compile("image|audio|video|file|embeds")
 _NOT_TEXT = re.compile("^file$|embeds")
 _SCHEMA_FIELDS = ("structured_outputs", "response_format", "text", "output_config", "tools")
 _COPIED_PER_SAMPLE = {*SAMPLING_NAMES, "stop_sequences", "vllm_xargs", "kv_transfer_params"}
-_COPIED_PER_SAMPLE |= {"cache_salt", "request_id"}
+_COPIED_PER_SAMPLE |= {"request_id"}
 
 
 def is_small(value: Any) -> bool:

@@ -122,6 +122,9 @@ class Sampling(BaseModel):
     watermarking: Annotated[bool | None, FLAG] = _field(
         None, "Whether to apply the engine's watermark, where it has one."
     )
+    cache_salt: Annotated[str | None, TEXT] = _field(
+        None, "Share [cached prompts](#the-prefix-cache) only with jobs that have the same salt."
+    )
     extra_args: Annotated[dict[str, Any], OBJECT] = _field(
         {}, "Values for the operator's custom logits processors."
     )
@@ -158,7 +161,7 @@ SAMPLING_NAMES = frozenset({*CASTS, *OTHER_NAMES, *SPELLINGS, "do_sample", "top_
 _BEAM_ONLY = {"length_penalty", "early_stopping"}
 _BEAM_FIELDS = _BEAM_ONLY | {
     *("use_beam_search", "n", "best_of", "max_tokens", "ignore_eos", "logprobs"),
-    *("detokenize", "skip_special_tokens", "truncate_prompt_tokens"),
+    *("detokenize", "skip_special_tokens", "truncate_prompt_tokens", "cache_salt"),
 }
 
 

@@ -16,6 +16,7 @@ def test_every_field_of_vllms_is_in_the_table_or_internal():
     assert set(Sampling.model_fields) - public == {
         *(
             "best_of",
+            "cache_salt",
             "use_beam_search",
             "length_penalty",
             "early_stopping",

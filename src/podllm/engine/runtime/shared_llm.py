@@ -14,6 +14,7 @@ from podllm.engine.patches.media_cache import keep_processed_media
 from podllm.engine.patches.outputs import progress_of, redirect_outputs
 from podllm.engine.patches.prompt_logprobs import decode_prompt_logprobs
 from podllm.engine.patches.tokenizing import share_tokenizer
+from podllm.engine.runtime.cache_salt import salted
 from podllm.engine.runtime.failures import own_bug
 from podllm.engine.runtime.fairness import BatchSlots
 from podllm.engine.runtime.guards import check_params, check_seed
@@ -56,7 +57,7 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
             _announce_scoring(prompt, params, self.model_config)
         if trace := current_trace.get():
             kwargs["trace_headers"] = trace
-        collector = await super().add_request(request_id, prompt, params, *args, **kwargs)
+        collector = await super().add_request(request_id, salted(prompt), params, *args, **kwargs)
         mailbox = Mailbox(collector, _scope(), self.unfinished.discard)
         if isinstance(params, SamplingParams) and not collector.aggregate:
             mailbox.count_early(*progress_of(self, collector.request_id))

@@ -16,11 +16,13 @@ from vllm.entrypoints.generate.beam_search.utils import BeamSearchSequence
 from podllm.config import Settings
 from podllm.engine.lora.serving import start_adapters
 from podllm.engine.patches.media import guard_media
+from podllm.engine.patches.media_cache import key_media_by_content
 from podllm.engine.patches.outputs import start_output_handler
 from podllm.engine.runtime import convert
 from podllm.engine.runtime.app import AppBuilder, describe_model
 from podllm.engine.runtime.asgi import call_app
 from podllm.engine.runtime.beams import beam_search
+from podllm.engine.runtime.cache_salt import caller_salt
 from podllm.engine.runtime.failures import job_failure
 from podllm.engine.runtime.health import Health
 from podllm.engine.runtime.rendering import Renderer
@@ -56,6 +58,7 @@ class VllmEngine:
     async def start(self) -> None:
         downloads = guard_media(self._args.allowed_media_domains)
         self._lifetime.push_async_callback(downloads.close)
+        key_media_by_content(self._llm.renderer)
         await self._llm.reset_mm_cache()
         self._sparsity = await start_sparse_attention(self._llm)
         self._app = await self._builder.open(self._llm, self._lifetime)
@@ -76,6 +79,7 @@ class VllmEngine:
 
     @asynccontextmanager
     async def call(self, method: str, route: str, body: dict[str, Any]) -> AsyncIterator[Response]:
+        caller_salt.set(body.get("cache_salt"))
         try:
             async with (
                 self._adapters.use(body.get("model")),
@@ -91,6 +95,7 @@ class VllmEngine:
     async def generate(
         self, prompt: Rendered, sampling: Sampling, adapter: str | None, *, stream: bool
     ) -> AsyncGenerator[Delta, None]:
+        caller_salt.set(sampling.cache_salt)
         in_use = AsyncExitStack()
         try:
             lora = await in_use.enter_async_context(self._adapters.use(adapter))

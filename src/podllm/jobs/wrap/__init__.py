@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from typing import Any, Protocol
 
 from podllm.errors import ServerError
 from podllm.jobs import sse
+from podllm.jobs.engine_protocol import wrap_salt
 from podllm.jobs.service import Job, encode_chunk
 from podllm.jobs.shape import JobShape
 from podllm.jobs.wrap.chunks import SentTexts
@@ -32,8 +33,14 @@ async def wrapped(
     # A wrap that raises or returns early leaves its generators open, and the engine busy.
     async with AsyncExitStack() as opened:
 
+        async def salted_answer(inner_job: Job) -> Chunks:
+            wrap_salt.set(job.cache_salt)  # In whichever task the wrap reads the chunks.
+            async with aclosing(answer(inner_job)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+
         def call_next(inner_job: Job) -> Chunks:
-            opened.push_async_callback((chunks := answer(inner_job)).aclose)
+            opened.push_async_callback((chunks := salted_answer(inner_job)).aclose)
             return chunks
 
         sent = SentTexts()

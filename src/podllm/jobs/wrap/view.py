@@ -21,6 +21,8 @@ class JobView(dict[str, Any]):
     """The caller's `X-Request-Id`, or else the job's id."""
     headers: Mapping[str, str]
     """Of the HTTP request, by name in any case. RunPod's queue passes none on."""
+    cache_salt: str | None = None
+    """Set it for each caller: jobs share cached prompts only if it is the same."""
 
     def __init__(self, job: Mapping[str, Any] = {}) -> None:
         super().__init__(job)
