@@ -1,4 +1,5 @@
 import json
+import pickle
 import shlex
 import socket
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from podllm.batch.job_defaults import JobDefaults
 from podllm.batch.options import deciding_options, read_options
 from podllm.batch.preview import describe_options
+from podllm.batch.ray.actor import for_actors
 from podllm.batch.ray.pipeline import check_address, gpus_per_engine
 from podllm.errors import InvalidRequest, ServerError
 from tests.support.ports import reserved_port
@@ -217,3 +219,21 @@ def test_every_option_in_force_is_shown_with_its_source(tmp_path, monkeypatch):
         "seed = 1, from a flag",
         f"hf_token = [hidden], from {tmp_path / 'batch.json'}",
     } <= set(lines)
+
+
+def test_rays_actors_get_only_the_settings_of_podllm_vllm_and_the_hub():
+    sent = {"MAX_NUM_SEQS": "4", "DEFAULT_MAX_TOKENS": "9", "HF_TOKEN": "t", "VLLM_CPU_X": "1"}
+    others = ["AWS_SECRET_ACCESS_KEY", "RUNPOD_API_KEY", "PODLLM_API_KEY", "VLLM_API_KEY", "PATH"]
+    given = for_actors(options(**sent, **dict.fromkeys(others, "zq-value")))
+    assert given.environ == sent
+    assert b"zq-value" not in pickle.dumps(given)
+
+
+def test_a_cache_salt_goes_with_every_kind_of_row_and_is_neither_shown_nor_stored():
+    given = options("--cache-salt zq-salt")
+    assert given.defaults.native_job({})["sampling_params"] == {"cache_salt": "zq-salt"}
+    for route in ("/v1/embeddings", "/v1/messages"):
+        job = given.defaults.request_job({"route": route, "body": {}})
+        assert job["body"] == {"cache_salt": "zq-salt"}
+    assert options("--embed --cache-salt s").defaults.embedding == {"cache_salt": "s"}
+    assert "zq-salt" not in str([*describe_options(given), deciding_options(given, None)])

@@ -139,3 +139,16 @@ def test_a_mended_output_is_what_a_run_without_failures_writes(tmp_path, extensi
     write_output(mended, lambda: [first, FAILED, third], LAYOUT)
     write_output(mended, lambda: [second], LAYOUT, mending=True)
     assert mended.read_bytes() == whole.read_bytes()
+
+
+def test_a_replaced_output_keeps_its_mode_also_while_it_is_written(tmp_path):
+    output, modes = tmp_path / "out.jsonl", set()
+
+    def results():
+        modes.update(file.stat().st_mode & 0o777 for file in tmp_path.iterdir())
+        return [ANSWERED]
+
+    output.touch()
+    output.chmod(0o640)
+    write_output(output, results)
+    assert modes == {output.stat().st_mode & 0o777} == {0o640}

@@ -27,7 +27,9 @@ def test_answers_that_were_cut_off_fail_and_only_they_are_retried(tmp_path, fake
     assert (first["last"], bool(second["last"])) == ("a", False)
     assert "cut off" in second["error"]
 
+    batch.output.chmod(0o600)
     assert generated_tokens(batch.run("--retry-failed", "--max-tokens", 4)) == 4
+    assert batch.output.stat().st_mode & 0o777 == 0o600
     lines = read_table(batch.output)
     assert [(int(line["words"]), line["last"]) for line in lines] == [(2, last) for last in "abc"]
     assert not any(line["error"] for line in lines)

@@ -58,6 +58,7 @@ def test_on_a_cluster_each_engine_has_gpus_of_its_own_and_gets_the_commands_opti
     command = isolated("-m", "tests.batch.on_cluster", *FAKE_BATCH)
     flags = ("--template", "json {prompt}", "--schema", '{"type": "object"}', "--limit", 40)
     batch = Batch(tmp_path, PROMPTS, *FLAGS, *flags, "--tensor-parallel-size", 2, command=command)
+    (tmp_path / ".env").write_text("FAKE_LOAD_ERROR=An unrelated variable reached an actor.")
     with batch.start() as process:
         process.wait_for(SOME_SAVED)
         given = [engine.environ()["CUDA_VISIBLE_DEVICES"] for engine in engines(process)]

@@ -48,9 +48,10 @@ class JobDefaults:
         route = request["route"]
         # A result is one whole body.
         body = {k: v for k, v in request["body"].items() if k not in ("stream", "stream_options")}
-        defaults = {name: value for name, value in self.fields.items() if name == "model"}
+        given = self.fields | self.sampling
+        defaults = {name: value for name, value in given.items() if name in ("model", "cache_salt")}
         if route in GENERATING:
-            defaults = to_route_fields(self.fields | self.sampling, route)
+            defaults = to_route_fields(given, route)
             defaults.pop("apply_chat_template", None)
         return {**request, "body": body | not_overridden(defaults, _given(body))}
 

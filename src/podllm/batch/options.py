@@ -15,6 +15,7 @@ from podllm.batch.job_defaults import JobDefaults
 from podllm.batch.output.table import Layout
 from podllm.batch.reading.records import JOB_OPTIONS, RowReader
 from podllm.batch.reading.template import Template
+from podllm.client.routes import EMBED
 from podllm.client.sampling_params import not_overridden
 from podllm.client.schema import Schema
 from podllm.config import Config, with_options
@@ -43,7 +44,7 @@ _OWN = {
     **dict.fromkeys(("overwrite", "embed", "dry_run", "retry_failed"), FLAG),
     "encoding": Cast("the name of a text encoding, such as cp1250", _to_encoding),
 }
-_FOR_GENERATING = {*SAMPLING_NAMES, *JOB_OPTIONS, "system", "schema"} - {"truncate_prompt_tokens"}
+_FOR_GENERATING = {*SAMPLING_NAMES, *JOB_OPTIONS, "system", "schema"} - {*EMBED.options}
 _USAGE = "podllm batch INPUT --output FILE, or podllm batch CONFIG.json"
 
 
@@ -264,6 +265,7 @@ def deciding_options(options: BatchOptions, served_model: str | None) -> dict[st
     decided |= {"column": reader.column, "encoding": options.encoding, "limit": options.limit}
     decided |= {"template": reader.template and reader.template.text, "system": reader.system}
     decided |= {"schema": options.layout.schema, "embed": options.embed or None}
+    decided["cache_salt"] = None  # It changes no answer, and is not for a file's readers.
     decided["wrap"] = options.wrap and options.wrap.fingerprint
     if options.endpoint:
         decided["model"] = options.model or served_model or options.endpoint

@@ -13,6 +13,7 @@ from podllm.batch.reading.template import as_text
 from podllm.config.aliases import main_name
 from podllm.system.logs import HIDDEN
 
+_SECRETS = ("api_key", "hf_token", "cache_salt")
 _LONGEST_EXAMPLE, _LONGEST_VALUE = 600, 100
 
 
@@ -62,7 +63,7 @@ def describe_options(options: BatchOptions) -> Iterator[str]:
     for name, (value, source) in sorted(in_force.items()):
         if source in options.environ:
             source = f"the variable {source}" if source in os.environ else f"{source} in .env"
-        shown = HIDDEN if name in ("api_key", "hf_token") else _shown(value, _LONGEST_VALUE)
+        shown = HIDDEN if name in _SECRETS else _shown(value, _LONGEST_VALUE)
         if re.fullmatch(r'"[^\s"]+"', shown):
             shown = shown[1:-1]
         yield f"  {name} = {shown}, from {source}"

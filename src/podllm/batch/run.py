@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+import stat
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,7 @@ from podllm.batch.answering import Save, answer_groups, loads_adapter, served_mo
 from podllm.batch.counting import describe_tokens
 from podllm.batch.display import Display, say, show
 from podllm.batch.options import BatchOptions, deciding_options
-from podllm.batch.output import check_output, is_table, write_output
+from podllm.batch.output import check_output, copy_access, is_table, write_output
 from podllm.batch.preview import describe_example, describe_options
 from podllm.batch.progress import Progress, SavedRows, progress_path
 from podllm.batch.ray.pipeline import answer_on_ray
@@ -42,6 +43,7 @@ def run_batch(options: BatchOptions) -> int:
             "or --retry-failed to redo its failed rows."
         )
     with Progress(progress_path(output)) as progress:
+        copy_access(output, progress.path, also=stat.S_IRUSR | stat.S_IWUSR)
         try:
             return _run(options, output, progress)
         except KeyboardInterrupt:

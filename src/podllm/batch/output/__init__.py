@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -71,6 +72,7 @@ def write_output(
     unfinished = target.with_name(f".{target.name}.unfinished")
     try:
         with unfinished.open("wb") as file:
+            copy_access(target, unfinished)
             form.write(file, lines, table)
             file.flush()
             os.fsync(file.fileno())
@@ -79,6 +81,14 @@ def write_output(
         raise ServerError(f"Cannot write {output}: {error.strerror or error}.") from None
     finally:
         unfinished.unlink(missing_ok=True)
+
+
+def copy_access(output: Path, path: Path, also: int = 0) -> None:
+    """Give `path` the mode and the group of `output`, where that exists and the disk keeps them."""
+    with suppress(OSError):
+        status = output.stat()
+        path.chmod(status.st_mode | also)
+        os.chown(path, -1, status.st_gid)
 
 
 def _mended(output: Path, new_rows: Iterator[list[Line]]) -> Iterator[list[Line]]:

@@ -4,6 +4,7 @@ import os
 import pickle
 import time
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from podllm.batch.answering import answer_group
@@ -13,13 +14,15 @@ from podllm.batch.reading.records import Row
 from podllm.batch.results import Result
 from podllm.client import Connection, LocalEngine
 from podllm.config.aliases import variables
+from podllm.config.known import is_option
+from podllm.config.resolve import LIBRARY_PREFIXES
 from podllm.errors import PodllmError
 
 Block = dict[str, Any]
 """One of Ray's rows: a group, its results, or the error that ends the run."""
 
 _ENGINE_RESTARTS = 2
-_THIS_MACHINE_ONLY = ("CUDA_VISIBLE_DEVICES", "VLLM_HOST_IP")
+_THIS_MACHINE_ONLY = ("VLLM_HOST_IP", *variables("podllm_api_key"))
 
 
 def pack(content: object) -> Block:
@@ -86,8 +89,17 @@ class Actor:
             self._failure = error
 
 
+def for_actors(options: BatchOptions) -> BatchOptions:
+    """Keep only the variables of podllm, vLLM and the hub, since others may hold any secret."""
+    environ = {
+        name: value
+        for name, value in options.environ.items()
+        if (is_option(name) or name.startswith(LIBRARY_PREFIXES)) and name not in _THIS_MACHINE_ONLY
+    }
+    return replace(options, environ=environ)
+
+
 def _environment(options: BatchOptions) -> dict[str, str]:
     """Merge the node's variables over the command's, except those that decide the answers."""
     deciding = {variable for name in ENGINE_OPTIONS for variable in variables(name)}
-    given = {k: v for k, v in options.environ.items() if k not in _THIS_MACHINE_ONLY}
-    return given | {name: value for name, value in os.environ.items() if name not in deciding}
+    return options.environ | {k: v for k, v in os.environ.items() if k not in deciding}

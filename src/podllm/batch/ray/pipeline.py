@@ -18,7 +18,7 @@ from podllm.batch.display import say
 from podllm.batch.options import BatchOptions
 from podllm.batch.progress import SavedRows
 from podllm.batch.ray import internals
-from podllm.batch.ray.actor import Actor, Block, pack, unpack
+from podllm.batch.ray.actor import Actor, Block, for_actors, pack, unpack
 from podllm.batch.reading.data_set import DataSet
 from podllm.errors import InvalidRequest, PodllmError, ServerError
 from podllm.fields.casts import whole
@@ -37,6 +37,7 @@ def answer_on_ray(
     save: Save,
 ) -> None:
     """Answer the unsaved rows. `on_ready` is told how many seconds ago the answering began."""
+    options.config.findings.raise_errors()  # No actor would see a misspelt variable.
     # With auto-connect, a thread of Ray's that outlives the shutdown starts a new Ray.
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_AUTO_CONNECT="0")
     try:
@@ -88,7 +89,8 @@ def _answers(
     here = {"num_cpus": 0, "label_selector": {"ray.io/node-id": node}}
     _configure(ray.data.DataContext.get_current())
     counter = ray.remote(**here)(_GroupCounter).remote()
-    groups = ray.data.range(1).map_batches(partial(_read, options, data, saved, counter), **here)
+    read = partial(_read, for_actors(options), data, saved, counter)
+    groups = ray.data.range(1).map_batches(read, **here)
     pipeline = _on_engines(ray, options, groups)
     say(f"Loading the model on {options.instances} engines.")
     for block in internals.finished_blocks(ray, pipeline):
@@ -115,7 +117,7 @@ def _on_engines(ray: Any, options: BatchOptions, groups: Any) -> Any:
     )
     return groups.map_batches(
         Actor,
-        fn_constructor_args=[options],
+        fn_constructor_args=[for_actors(options)],
         batch_size=1,
         compute=pool,
         num_cpus=_CPUS_PER_ACTOR,
