@@ -9,11 +9,13 @@ import pytest
 from podllm import Generator
 from tests.batch.harness import REAL_BATCH, Batch
 from tests.support.jobs import run
-from tests.support.shapes import NAMES, shapes
+from tests.support.shapes import shapes
 
 pytestmark = pytest.mark.engine
 
 LONG = "tide " * 140  # More than a block of the cache.
+SHAPES = ["plain native", "native messages", "native as openai", "plain completions", "chat"]
+SHAPES += ["responses text", "messages"]
 
 
 def cache_hits(server):
@@ -36,7 +38,7 @@ def assert_kept_apart(server, send):
     assert finds_cached(server, send, [one, other, one]) == [False, False, True]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", SHAPES)
 def test_every_shape_of_job_shares_prompts_only_under_the_same_salt(smol_server, name):
     def send(salt):
         job = shapes(LONG, length=1)[name]
@@ -65,7 +67,9 @@ def test_cached_tokens_confirm_no_prompt_of_another_salt(smol_server):
 
 def test_a_generator_and_a_batch_pass_it_on(smol_server, tmp_path):
     with Generator.connect(smol_server.url) as llm:
-        assert_kept_apart(smol_server, lambda salt: llm.chat(LONG, max_tokens=1, cache_salt=salt))
+        assert_kept_apart(
+            smol_server, lambda salt: llm.generate(LONG, max_tokens=1, cache_salt=salt)
+        )
     flags = ("--endpoint", smol_server.url, "--max-tokens", 1, "--overwrite")
     batch = Batch(tmp_path, [LONG], *flags, command=REAL_BATCH)
     assert_kept_apart(smol_server, lambda salt: batch.run("--cache-salt", salt))
