@@ -144,7 +144,7 @@ def test_images_and_where_they_may_come_from(media_host, tmp_path):
         MM_PROCESSOR_KWARGS='{"do_image_splitting": false}',
         LIMIT_MM_PER_PROMPT='{"image": 1}',
         SKIP_MM_PROFILING=True,
-        MM_PROCESSOR_CACHE_GB=0.004,  # Two of these images at most.
+        MM_PROCESSOR_CACHE_GB=0.0075,  # Two of these images at most, and one in float32.
         VLLM_CPU_NUM_OF_RESERVED_CPU=0,  # Several threads in a forked engine, even on two cores.
         ALLOWED_MEDIA_DOMAINS="127.0.0.1",
     ) as server:
