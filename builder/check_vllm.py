@@ -14,6 +14,7 @@ from tests.support.releases import claim_unknown_release
 
 _GREEDY = "engine/test_against_transformers.py::test_greedy_answers_agree"
 _SPEED_UPS = "engine/test_patches.py::test_speed_ups_apply_only_on_a_checked_release"
+_GUARANTEE = "engine/structured/test_guarantee.py"
 _FAULTS = "e2e/test_engine_faults.py"
 _ONE_SLOT = f"{_FAULTS}::TestAnEngineWithOneSlot"
 _DEATH = f"{_FAULTS}::test_a_dead_engine_fails_the_running_jobs_and_burns_no_queued_one"
@@ -31,6 +32,10 @@ EVERY_KIND = [
     "engine/test_wrap_and_tracing.py::test_a_call_without_the_key_is_refused",
     "engine/preflight/test_parsers.py::test_a_parser_chosen_by_a_marker_reads_the_familys_calls",
     "engine/parsers/test_on_the_engine.py",
+    "engine/structured/test_schemas.py",
+    f"{_GUARANTEE}::TestWithSmol",
+    f"{_GUARANTEE}::TestOnEveryShape",
+    f"{_GUARANTEE}::test_a_seed_gives_one_answer_however_its_prompt_is_read",
     "engine/test_configured_worker.py",
     "engine/test_adapters_on_demand.py",
     "engine/test_removed_adapters.py",

@@ -137,7 +137,7 @@ def test_structured_output_holds_on_native_and_openai_jobs(smol_server, constrai
 @pytest.mark.parametrize(
     "dead_end",
     [
-        {"guided_json": {"$ref": "#"}},
+        {"guided_json": {"anyOf": [{"$ref": "#"}]}},
         {"guided_grammar": 'root ::= "a" loop\nloop ::= loop'},
         {"guided_choice": ["aye"], "allowed_token_ids": [32]},
     ],

@@ -103,6 +103,9 @@ class FakeEngine:
         words = words[-keep_last:] if keep_last else words
         return Rendered(range(max(len(words), 1)), words)
 
+    async def validate(self, constraint, text):
+        """This engine follows no constraint. The tests on the real one hold answers to theirs."""
+
     async def generate(self, prompt, sampling, adapter, *, stream):
         self.asked.append(sampling)
         async with aclosing(self._steps(prompt.payload, sampling.max_tokens)) as steps:

@@ -167,6 +167,9 @@ class Engine(Lifecycle, Protocol):
     ) -> AsyncGenerator[Delta, None]:
         """Generate `sampling.n` samples, or beams in order. Closing it stops them."""
 
+    async def validate(self, constraint: dict[str, Any], text: str) -> str | None:
+        """Return how a finished answer breaks its schema, in words that follow "The answer"."""
+
     def call(
         self, method: str, route: str, body: dict[str, Any]
     ) -> AbstractAsyncContextManager[Response]:

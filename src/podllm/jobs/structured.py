@@ -39,6 +39,16 @@ def dead_end() -> InvalidRequest:
     )
 
 
+def schema_constraint(constraint: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Return what a finished answer is validated against, if the constraint has a schema."""
+    match constraint:
+        case {"json_object": True}:
+            return {"json": {"type": "object"}}
+        case {"json": _} | {"structural_tag": _}:
+            return constraint
+    return None
+
+
 def read_constraint(spelling: str, value: Any) -> dict[str, Any] | None:
     """Return one constraint such as `{"regex": ...}`, or None for plain text."""
     if spelling in GUIDED:

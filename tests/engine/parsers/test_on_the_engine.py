@@ -88,6 +88,31 @@ def test_a_generator_and_a_native_job_in_openai_format_get_the_call(server):
     assert is_the_call(**body["choices"][0]["message"]["tool_calls"][0]["function"])
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_that_is_not_written_as_json_is_checked_too(server, stream):
+    def ask(city):
+        parameters = {"type": "object", "properties": {"city": {"const": "Paris"}}} | city
+        tool = {"name": "weather", "parameters": parameters | {"required": ["city"]}}
+        asked = {"tools": [WEATHER | {"function": tool}], "tool_choice": "required"}
+        options = {"parallel_tool_calls": False, "temperature": 0, "stream": stream}
+        return route(server, CHAT, messages=FRANCE, **asked, **options)
+
+    assert "Paris" in json.dumps(ask({}))
+    with pytest.raises(InvalidRequest, match="call of weather does not fit"):
+        ask({"not": {"properties": {"city": {"const": "Paris"}}}})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_schema_is_held_against_what_follows_the_reasoning(server, stream):
+    asked = {"guided_json": {"const": 7}, "temperature": 0, "stream": stream}
+    assert texts(run(server, {"messages": FRANCE, **asked})) == [f"{THOUGHT}</think>7"]
+    assert THOUGHT in json.dumps(route(server, CHAT, messages=FRANCE, **asked))
+    assert THOUGHT not in json.dumps(route(server, "/v1/completions", prompt="Hi", **asked))
+    asked["guided_json"] |= {"if": {}, "then": {"type": "null"}}
+    with pytest.raises(InvalidRequest, match="7 is not of type"):
+        run(server, {"messages": FRANCE, **asked})
+
+
 def test_the_tool_parser_leaves_a_request_without_tools_alone(server):
     said = "".join(CALL)
     assert route(server, CHAT, messages=FRANCE)["choices"][0]["message"]["content"] == said

@@ -1,4 +1,4 @@
-"""Whichever back end takes a constraint, it means what it means to xgrammar."""
+"""Whichever back end takes a constraint, it means the same."""
 
 import json
 import shutil
@@ -47,17 +47,17 @@ AS_XGRAMMAR = [
     ({"json": {"type": "array", "items": POINT, "minItems": 1}}, "guidance", '[{"x": 1}]', "[]"),
     ({"json": INTEGER | {"minimum": 3, "maximum": 20}}, "guidance", "12", "21"),
     ({"json": {"enum": ["a", None]}}, "guidance", "null", '"b"'),
-    (text_of(pattern="[a-z]+"), "guidance", '"ab"', '"A b"'),
-    (text_of(pattern="^a|b$"), "guidance", '"b"', '"ac"'),
+    (text_of(pattern="[a-z]+"), "guidance", '"A b"', '"A B"'),
+    (text_of(pattern="^a|b$"), "guidance", '"ac"', '"ca"'),
     (text_of(pattern="^a$|^b$"), "guidance", '"b"', '"bb"'),
     (text_of(pattern=r"\d\$"), "guidance", '"1$"', '"1"'),
     (text_of(format="date"), "guidance", '"2024-02-28"', '"2024-13-01"'),
     (text_of(maxLength=3), "guidance", '"abc"', '"abcd"'),
-    ({"json": {"properties": {"x": INTEGER}}}, "xgrammar", '{"x": 1}', "1"),
-    ({"json": POINT | {"required": ["z"]}}, "xgrammar", '{"x": 1}', '{"z": 1}'),
-    ({"json": {"type": "array", "prefixItems": [INTEGER]}}, "xgrammar", "[1]", "[1, 2]"),
-    ({"json": {"oneOf": [INTEGER, {"type": "number"}]}}, "xgrammar", "1.5", "null"),
-    ({"json": {"type": "object", "patternProperties": {"^a$": {}}}}, "xgrammar", "{}", '{"b": 1}'),
+    ({"json": {"properties": {"x": INTEGER}}}, "guidance", '{"x": 1}', "1"),
+    ({"json": POINT | {"required": ["z"]}}, "guidance", '{"z": 1}', '{"x": 1}'),
+    ({"json": {"type": "array", "prefixItems": [INTEGER]}}, "guidance", "[1]", "[1, 2]"),
+    ({"json": {"oneOf": [INTEGER, {"type": "number"}]}}, "guidance", "1.5", "null"),
+    ({"json": {"type": "object", "patternProperties": {"^a$": {}}}}, "guidance", "{}", '{"b": 1}'),
     (
         {"grammar": 'root ::= w "ing" e\nw ::= [a-z]+\ne ::= "." | e "!"'},
         "xgrammar",
@@ -90,7 +90,6 @@ async def test_a_constraint_means_what_it_does_to_xgrammar(
     [
         ({"json": FIVES}, "15", "16"),
         (text_of(pattern="[0-9]", minLength=3, maxLength=4), '"ab1"', '"ab123"'),
-        ({"json": {"allOf": [{"type": "string"}, {"enum": ["a", 1]}]}}, '"a"', "1"),
         ({"json": POINT | {"patternProperties": {"^z": INTEGER}}}, '{"x": 1}', '{"x": 1, "z": ""}'),
     ],
 )
@@ -105,7 +104,9 @@ async def test_what_xgrammar_refuses_is_answered(auto, xgrammar, fields, good, b
     ("fields", "cause"),
     [
         ({"regex": "("}, "guidance: .*regex.*; xgrammar: .*regex"),
-        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "string", "enum": [1]}}, "no value fits"),
+        ({"json": {"type": "object", "required": True}}, "wrong kind of value"),
+        ({"json": {"$ref": "#"}}, "leads back to itself"),
         ({"json": "{oops"}, "property name"),
         ({"choice": []}, "empty list"),
     ],

@@ -96,9 +96,8 @@ def test_a_recent_mistral_model_calls_a_tool_with_valid_arguments(mistral, choic
         "type": "object",
         "properties": {"cents": FIVES},
         "required": ["cents"],
-        "additionalProperties": False,
     }
-    tool = {"name": "pay", "parameters": parameters, "strict": True}
+    tool = {"name": "pay", "parameters": parameters, "strict": choice == "auto"}
     body = route(
         mistral,
         "/v1/chat/completions",

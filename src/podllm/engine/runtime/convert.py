@@ -1,7 +1,9 @@
 """Converts `Sampling` to vLLM's parameters, and vLLM's outputs to deltas."""
 
 import time
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from vllm import SamplingParams
@@ -48,6 +50,22 @@ def to_delta(sample: Any, sampling: Sampling) -> Delta:
         lists |= logprob_lists(token_ids, sample.logprobs or [], sampling)
     error = constraint_failure(sample) if sampling.structured_outputs else None
     return Delta(sample.index, sample.text, len(token_ids), lists, sample.finish_reason, error)
+
+
+class WholeSamples:
+    """Joins the steps of a request's samples."""
+
+    def __init__(self) -> None:
+        self._steps: defaultdict[int, list[Any]] = defaultdict(list)
+
+    def add(self, step: Any) -> Any:
+        """Return the whole sample if this step stops it, and None if it goes on or was cut off."""
+        self._steps[step.index].append(step)
+        if step.finish_reason != "stop":
+            return None
+        steps = self._steps.pop(step.index)
+        token_ids = [token for one in steps for token in one.token_ids]
+        return replace(step, text="".join(one.text for one in steps), token_ids=token_ids)
 
 
 async def add_prompt_fields(delta: Delta, output: Any, sampling: Sampling) -> None:

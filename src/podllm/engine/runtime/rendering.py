@@ -53,7 +53,7 @@ class Renderer:
         """
         request, serving = prompt.chat, self._state.openai_serving_chat
         if request is None or serving.parser_cls is None:
-            return {"reasoning_ended": True}
+            return {}
         if self._online.use_harmony:
             request.structured_outputs = params.structured_outputs
             self._online.adjust_harmony_request(request)
@@ -62,13 +62,17 @@ class Renderer:
 
     def split_reasoning(self, prompt: Rendered, sample: Any) -> dict[str, str]:
         """Split a whole answer into `reasoning` and `content`, if it has any reasoning."""
+        reasoning, content = self.parse(prompt, sample)
+        return {} if reasoning is None else {"reasoning": reasoning, "content": content or ""}
+
+    def parse(self, prompt: Rendered, sample: Any) -> tuple[str | None, str | None]:
+        """Return a whole answer's reasoning and content. Without a parser, both are None."""
         if (request := prompt.chat) is None or not sample.text:
-            return {}
+            return None, None
         serving = self._state.openai_serving_chat
         if serving.parser_cls is None or serving.parser_cls.reasoning_parser_cls is None:
-            return {}
-        reasoning, content = parse_reasoning(serving, request, sample)
-        return {} if reasoning is None else {"reasoning": reasoning, "content": content or ""}
+            return None, None
+        return parse_reasoning(serving, request, sample)
 
     async def _render_chat(self, chat: Conversation, options: dict[str, Any]) -> tuple[Any, Any]:
         """Return the engine's input, and the `ChatCompletionRequest` that it came from."""

@@ -19,8 +19,7 @@ from podllm.engine.runtime.failures import own_bug
 from podllm.engine.runtime.fairness import BatchSlots
 from podllm.engine.runtime.guards import check_params, check_seed
 from podllm.engine.runtime.mailbox import Mailbox
-from podllm.engine.structured.pool import ConstraintPool
-from podllm.engine.structured.serving import constrained, constraint_failure
+from podllm.engine.structured.serving import Pools, constrained, constraint_failure
 from podllm.errors import InvalidRequest
 from podllm.jobs.engine_protocol import JobScope, current_job, current_trace
 from podllm.jobs.room import Room
@@ -45,7 +44,7 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
         self.slots = BatchSlots(batch_size)
         cache_tokens = (self.vllm_config.cache_config.kv_cache_size_tokens or 0) * replicas
         self.room = Room(batch_size, cache_tokens, self.model_config.max_model_len)
-        self.constraints: ConstraintPool | None = None
+        self.constraints = Pools()
         share_tokenizer(self.renderer)
         keep_processed_media(self.renderer)
 
@@ -86,10 +85,13 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
                 return self._generate(prompt, params, request_id, options)
             return self._in_groups(prompt, params, request_id, options, gather=for_route)
 
-        if sampling_params.structured_outputs is None or self.constraints is None:
+        if sampling_params.structured_outputs:
+            # Every chat says where its reasoning ends. A raw prompt is bound from its first token.
+            options.setdefault("reasoning_ended", True)
+        if sampling_params.structured_outputs is None or self.constraints.grammars is None:
             steps = start(sampling_params)
         else:
-            steps = constrained(self.constraints, sampling_params, id(_scope()), start)
+            steps = constrained(self.constraints.grammars, sampling_params, id(_scope()), start)
         return _with_route_errors(steps, sampling_params) if for_route else steps
 
     async def _generate(

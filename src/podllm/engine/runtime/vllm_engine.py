@@ -28,9 +28,10 @@ from podllm.engine.runtime.health import Health
 from podllm.engine.runtime.rendering import Renderer
 from podllm.engine.runtime.shared_llm import SharedLLM
 from podllm.engine.sparse.startup import start_sparse_attention
-from podllm.errors import ServerError
+from podllm.errors import InvalidRequest, ServerError
 from podllm.jobs.engine_protocol import Delta, ModelInfo, Prompt, Rendered, Response, current_job
 from podllm.jobs.sampling import Sampling
+from podllm.jobs.structured import schema_constraint
 
 
 class VllmEngine:
@@ -111,10 +112,15 @@ class VllmEngine:
                 prompt.payload, params, next(self._request_ids), for_route=False, **options
             )
             has_prompt_fields = False
+            schema, said = schema_constraint(sampling.structured_outputs), convert.WholeSamples()
             async with aclosing(outputs):
                 async for output in outputs:
                     for sample in output.outputs:
                         delta = convert.to_delta(sample, sampling)
+                        if schema and (whole := said.add(sample)):
+                            if not sampling.detokenize:
+                                whole.text = self._continuation(prompt, whole.token_ids[:-1], True)
+                            delta.error = await self._misfit(schema, prompt, whole)
                         if current_job.get().parses_reasoning:
                             delta.parts = self._renderer.split_reasoning(prompt, sample)
                         if sample.index == 0 and not has_prompt_fields:
@@ -128,6 +134,16 @@ class VllmEngine:
             raise self._health.check(self._llm) or job_failure(error) from error
         finally:
             await in_use.aclose()
+
+    async def validate(self, constraint: dict[str, Any], text: str) -> str | None:
+        assert self._llm.constraints.validators, "vLLM has refused the constraint."
+        return await self._llm.constraints.validators.validate(constraint, text)
+
+    async def _misfit(self, schema: Any, prompt: Rendered, sample: Any) -> InvalidRequest | None:
+        """Return the error of a whole sample whose content breaks its schema."""
+        _, content = self._renderer.parse(prompt, sample)
+        fault = await self.validate(schema, content or sample.text)
+        return InvalidRequest(f"The answer {fault}", "structured_outputs") if fault else None
 
     async def _search(self, prompt: Rendered, sampling: Sampling, lora: Any) -> list[Delta]:
         params = SamplingParams(

@@ -20,6 +20,7 @@ from podllm.config import Settings
 from podllm.engine.lora.patch_calls import offer_adapter_calls
 from podllm.engine.options import EngineOptions
 from podllm.engine.patches import children, speed_ups_apply
+from podllm.engine.patches.cpu_seeds import pause_seeds_in_prefill
 from podllm.engine.patches.imports import import_compiler
 from podllm.engine.patches.startup import inspecting_models_quickly
 from podllm.engine.runtime.app import AppBuilder
@@ -129,12 +130,14 @@ def _start(
 def _set_up_core() -> None:
     offer_adapter_calls()  # With one rank, the model runs in the core.
     cpu_fork.set_up_core()
+    pause_seeds_in_prefill()
     use_remote_grammars()
 
 
 def _set_up_worker() -> None:
     offer_adapter_calls()
     cpu_fork.set_up_worker()
+    pause_seeds_in_prefill()
 
 
 @contextmanager

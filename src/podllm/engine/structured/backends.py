@@ -2,8 +2,10 @@
 
 import copy
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -13,13 +15,13 @@ from vllm import SamplingParams
 from vllm.utils.mistral import is_mistral_tokenizer
 from vllm.v1.structured_output.backend_guidance import GuidanceBackend, serialize_guidance_grammar
 from vllm.v1.structured_output.backend_types import StructuredOutputOptions
-from vllm.v1.structured_output.backend_xgrammar import has_xgrammar_unsupported_json_features
 from vllm.v1.structured_output.request import get_structured_output_key
 from vllm.v1.structured_output.utils import grammar_is_likely_lark
 
-from podllm.engine.structured.budget import check_counted_properties
-from podllm.engine.structured.dialect import ReadDifferently, regex_as_lark, strict_schema
-from podllm.engine.structured.matchers import GuidanceMatcher, Matcher, VllmMatcher
+from podllm.engine.structured.budget import check_counted_properties, objects_in
+from podllm.engine.structured.dialect import ReadDifferently, regex_as_lark
+from podllm.engine.structured.matchers import BoundedBlanks, GuidanceMatcher, Matcher, VllmMatcher
+from podllm.engine.structured.schemas import simplify
 
 NewMatcher = Callable[[list[int]], Matcher]
 """A compiled constraint. It takes a sequence's stop tokens."""
@@ -56,30 +58,57 @@ class Backends:
 
     def load(self) -> None:
         """Read the vocabulary once, for all the processes forked later."""
-        for name in ("_guidance_tokenizer", "_vllm_backend", "_markers"):
+        for name in ("_guidance_tokenizer", "_vllm_backend", "_markers", "_blanks"):
             with suppress(Exception):  # It is raised again, to the job that needs this back end.
                 getattr(self, name)
 
     def candidates(self, constraint: Any) -> list[Candidate]:
-        kind, text = get_structured_output_key(constraint)
         if constraint.choice == []:
             raise ValueError("choice cannot be an empty list")
-        if constraint.json or constraint.structural_tag:
-            check_counted_properties(json.loads(text))
+        is_mistral_lark = self._is_mistral_lark(constraint)
+        if constraint.json is not None:
+            constraint = replace(constraint, json=_simplified(constraint.json))
+        elif constraint.structural_tag:
+            constraint = replace(constraint, structural_tag=_in_tag(constraint.structural_tag))
+        elif is_mistral_lark:
+            constraint = replace(constraint, grammar=_in_lark(constraint.grammar))
+        candidates = self._in_order(constraint, is_mistral_lark)
+        has_json = constraint.json or constraint.json_object or constraint.structural_tag
+        if (has_json or is_mistral_lark) and self._name in ("xgrammar", "guidance"):
+            return [Candidate(name, partial(self._bound_blanks, one)) for name, one in candidates]
+        return candidates  # The other back ends bound white space themselves.
+
+    def _in_order(self, constraint: Any, is_mistral_lark: bool) -> list[Candidate]:
+        kind, text = get_structured_output_key(constraint)
         guidance = Candidate("guidance", lambda: self._with_guidance(self._serialize(kind, text)))
         other = Candidate(self._name, partial(self._with_vllm_backend, constraint))
         if self._options.backend == "guidance":
             return [guidance]
-        if self._is_mistral_lark(constraint):
+        if is_mistral_lark:
             # xgrammar lets a pattern match special tokens, which frees a tool's arguments.
             return [guidance] if "%json" in text else [guidance, other]
         if self._options.backend != "auto":
             return [other]
         if self._suits_guidance and not any(marker in text for marker in self._markers):
-            with suppress(ReadDifferently):
-                grammar = self._as_xgrammar_reads(constraint, kind, text)
-                return [Candidate("guidance", partial(self._with_guidance, grammar)), other]
+            if constraint.regex is not None:
+                with suppress(ReadDifferently):
+                    grammar = regex_as_lark(text)
+                    return [Candidate("guidance", partial(self._with_guidance, grammar)), other]
+            # Guidance's lexer is greedy, so in a grammar `[a-z]+ "ing"` may match nothing. It has
+            # only the older format of structural tags.
+            elif not (constraint.grammar or constraint.structural_tag):
+                return [guidance, other]
         return [other, guidance]
+
+    def _bound_blanks(self, compile_: Callable[[], NewMatcher]) -> NewMatcher:
+        new_matcher, blanks = compile_(), self._blanks
+        return lambda stops: BoundedBlanks(new_matcher(stops), blanks)
+
+    @cached_property
+    def _blanks(self) -> bytes:
+        """The mask of the tokens that are all white space."""
+        grammar = llguidance.grammar_from("regex", r"[ \t\r\n]+")
+        return llguidance.LLMatcher(self._guidance_tokenizer, grammar).compute_bitmask()
 
     def _is_mistral_lark(self, constraint: Any) -> bool:
         tekken = is_mistral_tokenizer(self._tokenizer) and self._suits_guidance
@@ -89,19 +118,6 @@ class Backends:
     def _markers(self) -> list[str]:
         """Tokens such as `<think>`. Guidance spells them out, and parsers look for the token."""
         return [text for text in self._tokenizer.get_added_vocab() if text.startswith(("<", "["))]
-
-    def _as_xgrammar_reads(self, constraint: Any, kind: Any, text: str) -> str:
-        if constraint.regex is not None:
-            return regex_as_lark(text)
-        if constraint.json is not None:
-            schema = json.loads(text)
-            if not has_xgrammar_unsupported_json_features(schema):
-                text = json.dumps(strict_schema(schema))
-        elif not (constraint.choice or constraint.json_object):
-            # Guidance's lexer is greedy, so `[a-z]+ "ing"` may match nothing. It has only the
-            # older format of structural tags.
-            raise ReadDifferently
-        return self._serialize(kind, text)
 
     def _serialize(self, kind: Any, text: str) -> str:
         options = self._options.disable_any_whitespace, self._options.disable_additional_properties
@@ -141,6 +157,37 @@ class Backends:
         return llguidance.LLTokenizer(
             llguidance.TokenizerWrapper(_GreedyTokenizer(self._tokenizer, tokens))
         )
+
+
+def _simplified(schema: Any) -> dict[str, Any]:
+    simple = simplify(json.loads(schema) if isinstance(schema, str) else schema)
+    check_counted_properties(simple)
+    return simple or {"$comment": "Any value. vLLM takes an empty schema for none."}
+
+
+def _in_tag(text: str) -> str:
+    """Simplify the schemas in a structural tag of either format."""
+    tag = json.loads(text)
+    for node in objects_in(tag):
+        match node:
+            case {"type": "json_schema" | "qwen_xml_parameter", "json_schema": dict(schema)}:
+                node["json_schema"] = _simplified(schema)
+            case {"begin": str(), "schema": dict(schema)}:
+                node["schema"] = _simplified(schema)
+    for node in objects_in(tag):  # xgrammar has no Unicode classes, so validation holds these.
+        if node.get("type") == "string" and r"\p{" in node.get("pattern", "").lower():
+            del node["pattern"]
+    return json.dumps(tag)
+
+
+def _in_lark(grammar: str) -> str:
+    """Simplify the schemas that follow `%json`."""
+    done = ""
+    while found := re.search(r'%json\s*(?=\{\s*")', grammar):
+        schema, end = json.JSONDecoder().raw_decode(grammar, found.end())
+        done += grammar[: found.end()] + json.dumps(_simplified(schema))
+        grammar = grammar[end:]
+    return done + grammar
 
 
 class _GreedyTokenizer:

@@ -25,6 +25,8 @@ class Budget:
     """For all of a job's sequences in one step of the engine."""
     free_seconds: float = 0.003
     """What an ordinary mask takes with a large vocabulary. A step counts only the excess."""
+    validate_seconds: float = 2
+    """For checking one finished answer against its schema."""
 
     def for_first_try(self) -> "Budget":
         """What a constraint may spend without waiting behind costly ones."""
@@ -33,10 +35,14 @@ class Budget:
         )
 
 
+def objects_in(value: Any) -> list[dict[str, Any]]:
+    return [node for level in levels(value) for node in level if isinstance(node, dict)]
+
+
 def check_counted_properties(schema: Any) -> None:
     """A grammar has a rule for each property and count, so this cost is known without paying it."""
     rules = 0
-    for node in (node for level in levels(schema) for node in level if isinstance(node, dict)):
+    for node in objects_in(schema):
         if isinstance(properties := node.get("properties"), dict):
             bounds = [node.get("minProperties"), node.get("maxProperties")]
             count = max((bound for bound in bounds if isinstance(bound, int | float)), default=0)

@@ -1,24 +1,14 @@
-"""Rewrites a constraint so that guidance allows the texts that xgrammar does.
-
-Callers rely on xgrammar's reading: `\\w` is ASCII, `.` takes a newline, a schema's `pattern` is the
-whole string, and an object has only the properties that it lists.
-"""
+"""Rewrites a caller's regular expressions, so that every back end reads them alike."""
 
 import re
-from typing import Any
 
 import llguidance
 
 _SET_OPERATOR = re.compile(r"\[[^]]*(&&|--|~~)")
-_ANCHORS = re.compile(r"\^?(.*?)(?:(?<!\\)\$)?", re.DOTALL)
-_DEFINITIONS = {"$defs", "definitions"}
-_ANNOTATIONS = {"$schema", "$comment", "title", "description", "default", "examples", "deprecated"}
-_STANDALONE = ({"$ref"}, {"anyOf"}, {"enum"}, {"const"})
-_TYPED = {
-    *("type", "enum", "const", "properties", "required", "additionalProperties"),
-    *("items", "minItems", "maxItems", "pattern", "format", "minLength", "maxLength"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
-}
+_TOKEN = re.compile(r"\\.|\[(?:\\.|[^]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+_STARTS, _ENDS = {"^", r"\A"}, {"$", r"\Z", r"\z"}
+_ASSERTIONS = {*_STARTS, *_ENDS, r"\b", r"\B"}
+_ANYTHING = r"[\s\S]*"
 
 
 class ReadDifferently(Exception):
@@ -26,33 +16,31 @@ class ReadDifferently(Exception):
 
 
 def regex_as_lark(regex: str) -> str:
+    """Have guidance read it as xgrammar does: `\\w` is ASCII, and `.` takes a newline."""
     if _SET_OPERATOR.search(regex):  # In a character class, xgrammar takes these literally.
         raise ReadDifferently
     return f"start: /(?s){llguidance.regex_to_lark(regex, 'dws')}/"
 
 
-def strict_schema(schema: Any) -> Any:
-    if isinstance(schema, bool):
-        return schema
-    if not isinstance(schema, dict):
-        raise ReadDifferently
-    keywords = schema.keys() - _ANNOTATIONS - _DEFINITIONS
-    if keywords and keywords not in _STANDALONE and not {"type"} <= keywords <= _TYPED:
-        raise ReadDifferently
+def whole_string_pattern(pattern: str) -> str:
+    """Turn a schema's `pattern`, which is a search, into one that spans the string.
 
-    strict = dict(schema)
-    for keyword, value in schema.items():
-        match keyword, value:
-            case "properties" | "$defs" | "definitions", dict():
-                strict[keyword] = {name: strict_schema(one) for name, one in value.items()}
-            case "anyOf", list():
-                strict[keyword] = [strict_schema(one) for one in value]
-            case "items" | "additionalProperties", _:
-                strict[keyword] = strict_schema(value)
-            case "pattern", str() if inner := _ANCHORS.fullmatch(value):
-                strict[keyword] = f"^(?:{inner[1]})$"
-            case "required", list() if any(n not in schema.get("properties", ()) for n in value):
-                raise ReadDifferently
-    if "properties" in schema:
-        strict.setdefault("additionalProperties", False)
-    return strict
+    Lookarounds and word boundaries are left to validation, since no back end has them.
+    """
+    branches: list[list[str]] = [[]]
+    in_lookaround: list[bool] = []  # For each open group.
+    for token in _TOKEN.findall(pattern):
+        if token.startswith("("):
+            in_lookaround.append(token != "(")
+        if token == "|" and not in_lookaround:
+            branches.append([])
+        elif not any(in_lookaround):
+            branches[-1].append(token)
+        if token == ")":
+            del in_lookaround[-1:]
+    return f"^(?:{'|'.join(map(_padded, branches))})$"
+
+
+def _padded(tokens: list[str]) -> str:
+    before, after = (_ANYTHING if ends.isdisjoint(tokens) else "" for ends in (_STARTS, _ENDS))
+    return before + "".join(token for token in tokens if token not in _ASSERTIONS) + after

@@ -7,6 +7,8 @@ import torch
 
 from podllm.jobs.structured import dead_end
 
+_MOST_BLANK_TOKENS = 8
+
 
 class Stuck(Exception):
     """The sequence cannot go on. The text is for its caller."""
@@ -63,6 +65,28 @@ class VllmMatcher:
             self._grammar.rollback(rolled_back)
         if not self._grammar.accept_tokens("", [token]):
             raise Stuck(dead_end().message)
+
+
+class BoundedBlanks:
+    """Ends a run of white space, which JSON allows without end and a weak model never leaves."""
+
+    def __init__(self, matcher: Matcher, blanks: bytes) -> None:
+        self._matcher, self._blanks = matcher, blanks
+        self._runs = [0]
+        """After each token, the count of blank ones in a row."""
+
+    def mask(self) -> bytes:
+        mask = self._matcher.mask()
+        if self._runs[-1] < _MOST_BLANK_TOKENS:
+            return mask
+        if not (rest := int.from_bytes(mask, "little") & ~int.from_bytes(self._blanks, "little")):
+            raise Stuck(dead_end().message)
+        return rest.to_bytes(len(mask), "little")
+
+    def advance(self, rolled_back: int, token: int) -> None:
+        self._matcher.advance(rolled_back, token)
+        del self._runs[len(self._runs) - rolled_back :]
+        self._runs.append(self._runs[-1] + 1 if allows(self._blanks, token) else 0)
 
 
 def mask_words(vocabulary: int) -> int:

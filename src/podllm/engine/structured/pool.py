@@ -6,9 +6,9 @@ import hashlib
 import json
 import signal
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from contextvars import Context
-from typing import Any
+from typing import Any, cast
 
 from podllm.engine.structured.budget import Budget
 from podllm.errors import InvalidRequest, PodllmError, ServerError
@@ -53,7 +53,7 @@ class _Process:
 @dataclasses.dataclass(eq=False)
 class Constraint:
     address: str = ""
-    """Where the engine gets masks."""
+    """Where the engine gets masks, or the worker a verdict."""
     failure: PodllmError | None = None
     settled: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
     """Set once it has an address or a failure."""
@@ -98,6 +98,18 @@ class ConstraintPool:
             constraint.users -= 1
             if not constraint.users and self._constraints.get(key) is constraint:
                 self._mark_idle(key, constraint)
+
+    async def validate(self, constraint: dict[str, Any], text: str) -> str | None:
+        """Return how a finished answer breaks its schema, in words that follow "The answer"."""
+        async with self.compiled({"validate": constraint}) as validator:
+            with suppress(OSError):
+                reader, writer = await asyncio.open_unix_connection(validator.address)
+                with closing(writer):
+                    writer.write(json.dumps(text).encode())
+                    writer.write_eof()
+                    if verdict := await reader.read():
+                        return cast(str | None, json.loads(verdict))
+        raise ServerError("The process that checks answers against their schema ended.")
 
     def _mark_idle(self, key: bytes, constraint: Constraint) -> None:
         if not constraint.settled.is_set():

@@ -1,4 +1,7 @@
-"""A constraint's process: it compiles the constraint, then computes masks for the engine."""
+"""A constraint's process: it compiles the constraint, then computes masks for the engine.
+
+An order to `validate` gets a process that checks finished answers instead.
+"""
 
 import json
 import logging
@@ -10,6 +13,7 @@ import socket
 import struct
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,6 +24,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from podllm.engine.structured.backends import Backends, NewMatcher
 from podllm.engine.structured.budget import Budget, limit_memory, limit_time, memory_in_use
 from podllm.engine.structured.matchers import Matcher, Stuck, mask_words
+from podllm.engine.structured.validation import AnswerValidator
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +46,11 @@ def run(backends: Backends, order: dict[str, Any], control: socket.socket, addre
     with suppress(OSError):  # Short of memory, the kernel is to end this and not the engine.
         Path("/proc/self/oom_score_adj").write_text("1000")
     inherited = memory_in_use()
+    if constraint := order["constraint"].get("validate"):
+        report(control, compiled=True)
+        limit_memory(inherited, budget.megabytes)
+        _listen(AnswerValidator(constraint, budget.validate_seconds).serve, control, address)
+        return
     limit_memory(inherited, to_compile.megabytes)
     limit_time(to_compile.compile_seconds)
     try:
@@ -58,10 +68,14 @@ def run(backends: Backends, order: dict[str, Any], control: socket.socket, addre
     limit_time(budget.mask_seconds)
     with suppress(Stuck):  # If the first mask is too costly, the next candidate can still be tried.
         new_matcher([]).mask()
+    _listen(MaskServer(new_matcher, backends.vocabulary, budget).serve, control, address)
+
+
+def _listen(serve: Callable[[socket.socket], None], control: socket.socket, address: Path) -> None:
     with socket.create_server(str(address), family=socket.AF_UNIX, backlog=4096) as listener:
         report(control, address=str(address))
         try:
-            MaskServer(new_matcher, backends.vocabulary, budget).serve(listener)
+            serve(listener)
         except Exception:
             logger.exception("A constraint's process failed.")
 

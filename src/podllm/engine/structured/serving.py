@@ -4,7 +4,7 @@ import logging
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import vllm
 from vllm import SamplingParams
@@ -29,9 +29,15 @@ Steps = AsyncGenerator[Any, None]
 _KINDS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 
+class Pools(NamedTuple):
+    grammars: ConstraintPool | None = None
+    """None where constraints are left to vLLM."""
+    validators: ConstraintPool | None = None
+
+
 @contextmanager
-def constraint_pool(config: Any) -> Iterator[ConstraintPool | None]:
-    """Enter it before the engine forks. None where constraints are left to vLLM."""
+def constraint_pool(config: Any) -> Iterator[Pools]:
+    """Enter it before the engine forks."""
     model, parallel = config.model_config, config.parallel_config
     options, tokenizer = config.structured_outputs_config, cached_tokenizer_from_config(model)
     if is_mistral_tokenizer(tokenizer) and tokenizer.supports_grammar:
@@ -39,17 +45,18 @@ def constraint_pool(config: Any) -> Iterator[ConstraintPool | None]:
         if warning:
             logger.warning(warning)
     if model.runner_type != "generate" or tokenizer is None or model.is_diffusion:
-        yield None  # vLLM refuses every constraint.
-    elif (
+        yield Pools()  # vLLM refuses every constraint.
+        return
+    far_engines = (
         parallel.data_parallel_backend == "ray"
         or parallel.data_parallel_size_local < parallel.data_parallel_size
-    ):
+    )
+    if far_engines and options.backend == "auto":
         # These engines are not our children, so each would keep its first job's back end.
-        options.backend = "xgrammar" if options.backend == "auto" else options.backend
-        yield None
-    else:
-        with fork_server(Backends(config, tokenizer)) as address:
-            yield ConstraintPool(address, Budget())
+        options.backend = "xgrammar"
+    with fork_server(Backends(config, tokenizer)) as address:
+        grammars = None if far_engines else ConstraintPool(address, Budget())
+        yield Pools(grammars, ConstraintPool(address, Budget()))
 
 
 async def constrained(

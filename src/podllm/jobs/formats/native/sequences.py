@@ -114,9 +114,11 @@ class Sequences:
 
     def _forward(self, position: int, delta: Delta) -> None:
         plan = self._request.samples
-        if delta.finish_reason in ("error", "abort"):
+        if delta.error or delta.finish_reason in ("error", "abort"):
             failure = delta.error or ServerError("The engine gave up on this prompt.")
-            if len(self._request.prompts) == 1:
+            # A sample that ended and then broke its schema says nothing of the others.
+            others_may_fit = delta.finish_reason == "stop" and plan.n > plan.copies
+            if len(self._request.prompts) == 1 and not others_may_fit:
                 raise failure
             delta.finish_reason, delta.error = "error", failure
         elif self._request.sampling.max_tokens == 0:

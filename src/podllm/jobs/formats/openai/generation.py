@@ -12,6 +12,7 @@ from podllm.errors import InvalidRequest, PodllmError, ServerError, read_error
 from podllm.fields.casts import show
 from podllm.jobs import limits, routes, sse
 from podllm.jobs.engine_protocol import Engine, JobScope, Response, current_job
+from podllm.jobs.formats.openai.answers import AnswerCheck
 from podllm.jobs.formats.openai.parameters import LENGTHS
 from podllm.jobs.formats.openai.request import RouteRequest
 from podllm.jobs.formats.openai.stream import JoinedEvents, MergedSteps
@@ -36,6 +37,7 @@ class RouteGeneration:
         self._scope = JobScope(scoring=self._count_prompt_logprobs)
         self.usage = self._scope.usage_so_far
         self._prompt_logprobs = 0
+        self._check = AnswerCheck(self._route, self._body, engine)
 
     async def whole(self) -> Any:
         """Return the route's body. Give up as soon as what it gathers cannot fit the result."""
@@ -63,6 +65,8 @@ class RouteGeneration:
             message = "A job's output is JSON, so it cannot carry raw bytes. Ask for base64."
             raise InvalidRequest(message, "encoding_format")
         body = await read_json(content)
+        if self._check.applies:
+            await self._check.read(body)
         if self._request.model_id:
             return _find_model(body["data"], self._request.model_id)
         if self._route in routes.AUDIO and self._body.get("response_format") == "text":
@@ -70,7 +74,7 @@ class RouteGeneration:
         return self._rewrite(body) if self._route in (routes.CHAT, routes.COMPLETIONS) else body
 
     async def events(self) -> AsyncGenerator[str, None]:
-        """Yield the route's events. Only those that have to be rewritten are parsed."""
+        """Yield the route's events. Only those that are rewritten or checked are parsed."""
         rewrites_all = self._request.calls_function or self._request.samples.copies > 1
         may_reason = self._route == routes.CHAT and not self._engine.model.steps_may_merge
         async with self._send() as response, aclosing(sse.split(response.body)) as events:
@@ -80,6 +84,8 @@ class RouteGeneration:
             async for event in events:
                 if sse.is_error(event):
                     raise self._route_error(sse.parse(event), None)
+                if self._check.applies and (said := sse.parse(event)):
+                    await self._check.read(said)
                 rewrites = rewrites_all or (may_reason and "reasoning" in event)
                 if not rewrites or (data := sse.parse(event)) is None:
                     yield event

@@ -1,5 +1,6 @@
 """Makes a request's `tools` and older `functions` reach the model, or refuses them."""
 
+import copy
 from typing import Any
 
 from podllm.errors import InvalidRequest
@@ -11,16 +12,39 @@ Body = dict[str, Any]
 
 _FORCING = ("required", "any", "function", "tool", "custom")
 """The kinds of `tool_choice` that force a call, in OpenAI's and Anthropic's words."""
+_SCHEMA_KEYS = {"parameters", "input_schema"}
 
 
 def settle_tools(body: Body, route: str, model: ModelInfo) -> bool:
     """Refuse tools that vLLM would lose. Return whether the caller reads `function_call`."""
     calls_function = route == CHAT and _functions_to_tools(body)
     if not (problem := _why_unusable(body, route, model)):
+        if route in (CHAT, MESSAGES, RESPONSES) and forces_call(body):
+            _make_strict(body)
         return calls_function
     if calls_function:
         raise InvalidRequest(f"functions are sent on as tools, and {problem}", "functions")
     raise InvalidRequest(problem, "tools")
+
+
+def forces_call(body: Body) -> bool:
+    choice = body.get("tool_choice")
+    kind = choice.get("type", "function") if isinstance(choice, dict) else choice
+    return bool(body.get("tools")) and kind in _FORCING
+
+
+def functions_of(body: Body) -> list[Body]:
+    """Return each tool that has a schema, in any route's form, without the chat route's wrapper."""
+    tools = body["tools"] if isinstance(body.get("tools"), list) else []
+    found = (tool.get("function", tool) for tool in tools if isinstance(tool, dict))
+    return [one for one in found if isinstance(one, dict) and one.keys() & _SCHEMA_KEYS]
+
+
+def _make_strict(body: Body) -> None:
+    """Have vLLM bind the arguments. Without `strict`, it binds only the tool's name."""
+    body["tools"] = copy.deepcopy(body["tools"])  # They may be an in-process caller's own.
+    for function in functions_of(body):
+        function["strict"] = True
 
 
 def _why_unusable(body: Body, route: str, model: ModelInfo) -> str | None:
