@@ -6,11 +6,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import requests
 from aiohttp import web
 
+from podllm import StartupError
+from podllm.deploy import first_answer
 from podllm.deploy.stock_image import IMAGE, package_in
 from tests.support import model_configs as configs
 from tests.support.hub import TOKEN
@@ -176,6 +179,16 @@ def test_an_answer_from_a_resumed_old_worker_proves_nothing(deploy, update, runp
     ended = update(f"{BROKEN} {WAIT}")
     assert next(iter(runpod.only.queue.jobs.values())).status == "COMPLETED"
     assert (ended.code, "The-cache-does-not-fit" in ended.err) == (2, True)
+
+
+def test_one_failed_job_is_no_verdict(deploy, update, runpod, monkeypatch):
+    """A broken worker that is leaving is no longer listed, but its last poll may get the job."""
+    prove = mock.AsyncMock(side_effect=[StartupError("The old error."), None])
+    monkeypatch.setattr(first_answer, "_prove", prove)
+    deploy()
+    runpod.worker_command = "-c", "import time; time.sleep(300)"
+    runpod.only.wake()
+    assert (update(f"--max-workers 3 {WAIT}").code, prove.call_count) == (0, 2)
 
 
 def test_the_verdict_comes_through_the_route_of_the_examples(deploy, update, runpod, monkeypatch):

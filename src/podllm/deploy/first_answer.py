@@ -134,21 +134,25 @@ class StartWatch:
 
     async def _ask_new_worker(self, target: Target) -> Question | None:
         """Ask while only workers on the new settings are up, since no answer names its worker."""
+        has_failed = False
         while True:
             self._saw_old = False
             await self._look()
-            if not self._saw_old:
-                # The job may wake an old worker that FlashBoot had put to sleep, so look again.
-                try:
-                    question = await _prove(target)
-                except PodllmError:
-                    await self._look()
-                    if not self._saw_old:
-                        raise
-                else:
-                    if await self._look() and not self._saw_old:
-                        return question
-            await asyncio.sleep(worker_logs.POLL_SECONDS)
+            # A worker that has just left the list may still take a job with its last poll.
+            await asyncio.sleep(2 * worker_logs.POLL_SECONDS)
+            if self._saw_old:
+                continue
+            # The job may wake an old worker that FlashBoot had put to sleep, so look again.
+            try:
+                question = await _prove(target)
+            except PodllmError:
+                await self._look()
+                if has_failed and not self._saw_old:  # One failure is too little to undo on.
+                    raise
+                has_failed = not self._saw_old
+            else:
+                if await self._look() and not self._saw_old:
+                    return question
 
     async def _look(self) -> list[Json]:
         """Take in the workers' state now, and return those that are placed."""
