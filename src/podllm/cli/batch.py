@@ -57,7 +57,7 @@ def batch(
     encoding: Annotated[str | None, _option("The input's, such as cp1250.", "NAME")] = None,
     batch_size: Annotated[int | None, _option("Rows per job; 16 by default.", "N")] = None,
     window: Annotated[int | None, _option("Rows under way; 2048 by default.", "N")] = None,
-    endpoint: Annotated[str | None, _option("Use this deployed endpoint.", "ID|URL")] = None,
+    endpoint: Annotated[str | None, _option("A deployed endpoint.", "NAME|ID|URL")] = None,
     api_key: Annotated[str | None, _option("Its key, if not from a variable.", "KEY")] = None,
     instances: Annotated[int | None, _option("Use this many engines, on Ray.", "N")] = None,
     overwrite: Annotated[
