@@ -18,7 +18,7 @@ from tests.support.survivors import survivors
 pytestmark = pytest.mark.engine
 
 CONTEXT = 65_536
-STALL_SECONDS = 3
+STALL_SECONDS = 60 if os.environ.get("TRITON_INTERPRET") else 3  # There one step may take seconds.
 ENDLESS = {"prompt": "Once", "max_tokens": CONTEXT - 10, "temperature": 0, "ignore_eos": True}
 ENDLESS_JOBS = [
     {**ENDLESS, "stream": True},

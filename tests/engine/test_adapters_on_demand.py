@@ -35,7 +35,7 @@ def server(tmp_path_factory):
             MAX_LORAS=2,
             MAX_CPU_LORAS=KEPT + 1,
             MAX_LORA_RANK=16,
-            MAX_NUM_BATCHED_TOKENS=256,
+            MAX_NUM_BATCHED_TOKENS=32,
             MAX_NUM_SEQS=32,
             TMPDIR=scratch,
             **hub.environment,
@@ -214,7 +214,7 @@ def scores(server, model, prompt):
 
 
 def test_prompts_are_scored_beside_running_jobs_with_their_own_adapter(server, pool):
-    prompt = list(range(100, 400))  # It takes two steps.
+    prompt = list(range(100, 140))  # It takes two steps.
     models = ["base", "fixed"]
     alone = [scores(server, model, prompt) for model in models]
     assert alone[0] != pytest.approx(alone[1], abs=0.1)
