@@ -17,6 +17,7 @@ CACHE_BYTES = 2**25
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_from_a_models_name_to_a_measured_endpoint_that_outlives_a_bad_update(fast_model, tmp_path):
     with Hub() as hub, RunPod(HANDLER) as runpod:
         hub.publish("org/model", files_of(fast_model))
