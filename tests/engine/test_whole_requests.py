@@ -238,6 +238,22 @@ def test_labels_and_samplers_that_vllm_lacks_pass(server):
     assert chat["usage"]["completion_tokens"] == 1
 
 
+@pytest.mark.parametrize("path", [CHAT, "native", MESSAGES, RESPONSES])
+def test_an_earlier_call_is_shown_though_the_template_has_no_place_for_it(smol_server, path):
+    def count(words):
+        arguments = {"at": "tide" + " tide" * words}
+        call = chat_call(json.dumps(arguments))
+        turns = {
+            MESSAGES: turn("assistant", USE | {"input": arguments}),
+            RESPONSES: {"type": "function_call", "call_id": "c1", **call["function"]},
+        }
+        said = turns.get(path, {"role": "assistant", "tool_calls": [call]})
+        body = {"input" if path == RESPONSES else "messages": [*FRANCE, said, *FRANCE]}
+        return prompt_tokens(smol_server, path, body)
+
+    assert count(3) - count(0) == 3
+
+
 def test_a_last_assistant_message_is_continued(smol_server):
     turns = [*FRANCE, {"role": "assistant", "content": "The capital of France is"}]
     body = {"messages": turns, "max_tokens": 1, "temperature": 0}

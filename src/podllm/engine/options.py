@@ -28,6 +28,8 @@ class Parsers:
     reasoning: Choice
     shows_tools: bool = True
     """Whether the chat template has a place for tools."""
+    shows_calls: bool = True
+    """Whether it has one for the tool calls of earlier turns."""
 
     def without_search(self, why: str) -> "Parsers":
         tool, reasoning = (

@@ -23,10 +23,10 @@ _ADVICE = {
 }
 
 
-def settle_messages(messages: list[Any]) -> list[Any]:
+def settle_messages(messages: list[Any], *, shows_calls: bool) -> list[Any]:
     """Return the messages as vLLM reads them in full. It refuses what is malformed."""
     return [
-        _settle(message, f"messages[{at}]") if isinstance(message, dict) else message
+        _settle(message, f"messages[{at}]", shows_calls) if isinstance(message, dict) else message
         for at, message in enumerate(messages)
     ]
 
@@ -38,7 +38,13 @@ def as_object_text(arguments: Any) -> Any:
     return arguments
 
 
-def _settle(message: Message, path: str) -> Message:
+def call_as_text(name: object, arguments: object) -> str:
+    """Write an earlier call for a chat template that has no place for one."""
+    values = json_or_text(arguments) if isinstance(arguments, str) else arguments
+    return json.dumps({"name": name, "arguments": values}, ensure_ascii=False)
+
+
+def _settle(message: Message, path: str, shows_calls: bool) -> Message:
     role, content = message.get("role"), message.get("content")
     given = {name: value for name, value in message.items() if value is not None}
     if calls := message.get("tool_calls"):
@@ -54,9 +60,13 @@ def _settle(message: Message, path: str) -> Message:
         message = message | {"tool_calls": [_settle_call(call, path) for call in calls]}
     if "reasoning_content" in given and "reasoning" not in given:  # /tokenize reads only this name.
         message = message | {"reasoning": given["reasoning_content"]}
-    if refusal := message.get("refusal"):
-        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        message = message | {"content": [*objects(parts), {"type": "text", "text": refusal}]}
+    unshown = [] if shows_calls else objects([call.get("function") for call in objects(calls)])
+    added: list[Any] = [message.get("refusal")]
+    added += [call_as_text(one.get("name"), one.get("arguments")) for one in unshown]
+    if any(added):
+        own, texts = (content, added) if isinstance(content, list) else ([], [content, *added])
+        parts = [{"type": "text", "text": text} for text in texts if text]
+        message = message | {"content": [*own, *parts]}
     return message
 
 

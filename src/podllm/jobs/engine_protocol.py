@@ -76,6 +76,8 @@ class ModelInfo:
     """The routes that it can serve, each with the fields of its body."""
     shows_tools: bool = True
     """Whether the chat template has a place for a request's `tools`."""
+    shows_calls: bool = True
+    """Whether it has one for the tool calls of earlier turns."""
     parses_tools: bool = True
     """Whether a parser reads tool calls out of answers."""
     tool_types: tuple[str, ...] = ("function", "custom", "namespace")

@@ -131,6 +131,7 @@ def describe_model(llm: SharedLLM, app: Any, options: EngineOptions) -> ModelInf
             *(("mcp", "web_search_preview", "code_interpreter") if args.tool_server else ()),
         ),
         shows_tools=not options.parsers or options.parsers.shows_tools,
+        shows_calls=not options.parsers or options.parsers.shows_calls,
         # vLLM takes tools for these two formats even with no parser.
         parses_tools=bool(
             args.tool_call_parser or renderer.use_harmony or is_mistral_tokenizer(tokenizer)

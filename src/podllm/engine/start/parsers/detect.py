@@ -72,7 +72,7 @@ def detect(wanted: Parsers, chat: ChatFormat, tokenizer: Any) -> Parsers:
         reasoning = next(
             one for one in choices if not one.name or search.can_pair(tool.name, one.name)
         )
-    return Parsers(tool, reasoning, shows_tools)
+    return Parsers(tool, reasoning, shows_tools, search.shows_calls())
 
 
 class _Search:
@@ -86,6 +86,9 @@ class _Search:
     def shows_tools(self) -> bool:
         chat = self._chat
         return bool(chat.built_in or (chat.template and self._template.shows_tools()))
+
+    def shows_calls(self) -> bool:
+        return not self._chat.template or self._template.shows_calls()
 
     def can_pair(self, tool: str | None, reasoning: str | None) -> bool:
         """Whether vLLM accepts the pair. `hf` also needs its field in the `response_template`."""

@@ -61,12 +61,15 @@ class Template:
         prompts = self._render(TOOLS, {}), self._render(TOOLS, {}, before=system)
         return not any(prompts) or any(FUNCTION in prompt for prompt in prompts)
 
+    def shows_calls(self) -> bool:
+        """Whether it renders the calls of an earlier turn. True if it fails here, as above."""
+        texts = [self._render(TOOLS, {}, reply={"role": "assistant", **one}) for one in _calling()]
+        return not any(texts) or any(str(ARGUMENTS["harbour"]) in text for text in texts)
+
     def calls(self) -> list[SampleTurn]:
         """Render a tool call in each form that the template accepts."""
         samples: list[SampleTurn] = []
-        forms = itertools.product(_CALL_IDS, (ARGUMENTS, json.dumps(ARGUMENTS)), ("", None))
-        for call_id, arguments, content in forms:
-            reply = {"content": content, "tool_calls": [_call(call_id, arguments)]}
+        for reply in _calling():
             sample = self._sample(TOOLS, {}, reply)
             if FUNCTION in sample.output and sample not in samples:
                 samples.append(sample)
@@ -140,6 +143,12 @@ class Template:
             if QUESTION in text:
                 return text
         return ""
+
+
+def _calling() -> list[dict[str, Any]]:
+    """A turn that calls the tool, in each form that some template wants."""
+    forms = itertools.product(_CALL_IDS, (ARGUMENTS, json.dumps(ARGUMENTS)), ("", None))
+    return [{"content": text, "tool_calls": [_call(id_, values)]} for id_, values, text in forms]
 
 
 def _call(call_id: str, arguments: object) -> dict[str, Any]:

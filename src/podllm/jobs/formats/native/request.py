@@ -44,7 +44,7 @@ def read_native(job_input: dict[str, Any], settings: Settings, model: ModelInfo)
     parameters = {k: v for k, v in own.sampling_params.items() if k not in _TOOL_NAMES}
     sampling, prompts = read_sampling(parameters, given.parameters), own.list_prompts()
     if own.messages:
-        prompts = list(map(settle_messages, prompts))
+        prompts = [settle_messages(chat, shows_calls=model.shows_calls) for chat in prompts]
     _check_against_model(sampling, model)
     served = [*model.names, *model.adapters]
     if own.model not in (None, *served) and not model.loads_adapters:

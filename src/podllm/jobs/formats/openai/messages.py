@@ -6,6 +6,7 @@ from typing import Any
 
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import OBJECT
+from podllm.jobs.conversation import call_as_text
 from podllm.jobs.engine_protocol import ModelInfo
 from podllm.jobs.texts import objects
 from podllm.jobs.unread import FOR_THE_MODEL, refuse_unread, unsupported
@@ -44,6 +45,9 @@ def settle_anthropic(body: dict[str, Any], model: ModelInfo) -> None:
         cleared = message.get("clear_at") == "next_user_message" and at < last_user
         if not cleared and (message.get("content") or not config):
             content = _content(message.get("content"), role, f"{path}.content")
+            for use in [] if model.shows_calls or role != "assistant" else objects(content):
+                if use["type"] == "tool_use":
+                    content.append(_text(call_as_text(use.get("name"), use.get("input"))))
             messages.append(message | {"content": content})
     if model.uses_harmony and messages and messages[-1].get("role") == "assistant":
         raise InvalidRequest("This model cannot continue a last assistant message", "messages")

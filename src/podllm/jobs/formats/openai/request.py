@@ -127,7 +127,8 @@ def _read_body(
         settle_anthropic(body, model)
     calls_function = settle_tools(body, route, model)
     if route not in _ANTHROPIC and isinstance(body.get("messages"), list):
-        body["messages"] = settle_messages(body["messages"])
+        shows_calls = model.shows_calls or bool(body.get("chat_template"))
+        body["messages"] = settle_messages(body["messages"], shows_calls=shows_calls)
     samples = _plan(body, route, model)
     if hides_logprobs := samples.needs_logprobs and body.get("logprobs", False) is False:
         body["logprobs"] = True if route == CHAT else 0

@@ -4,7 +4,7 @@ from typing import Any
 
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import show
-from podllm.jobs.conversation import as_object_text
+from podllm.jobs.conversation import as_object_text, call_as_text
 from podllm.jobs.engine_protocol import ModelInfo
 from podllm.jobs.texts import objects
 from podllm.jobs.unread import FOR_THE_MODEL, STATELESS, refuse_unread, unsupported
@@ -27,6 +27,10 @@ def settle_responses(body: dict[str, Any], model: ModelInfo) -> None:
             match item:
                 case {"type": "additional_tools", "tools": list(tools)}:
                     added += _tools(tools, f"input[{at}].tools", model)
+                case {"type": "function_call" | "custom_tool_call"} if not model.shows_calls:
+                    text = call_as_text(item.get("name"), item.get("arguments", item.get("input")))
+                    said = {"role": "assistant", "content": text}
+                    body["input"] += [_item(one, f"input[{at}]", model) for one in (said, item)]
                 case dict():
                     body["input"].append(_item(item, f"input[{at}]", model))
                 case _:
