@@ -85,8 +85,8 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
                 return self._generate(prompt, params, request_id, options)
             return self._in_groups(prompt, params, request_id, options, gather=for_route)
 
-        if sampling_params.structured_outputs:
-            # Every chat says where its reasoning ends. A raw prompt is bound from its first token.
+        if sampling_params.structured_outputs and not options.get("reasoning_parser_kwargs"):
+            # A chat that may reason brings these. A raw prompt is bound from its first token.
             options.setdefault("reasoning_ended", True)
         if sampling_params.structured_outputs is None or self.constraints.grammars is None:
             steps = start(sampling_params)
