@@ -1,4 +1,4 @@
-"""`make bench`: measures podllm's speed. docs/performance.md has the method."""
+"""`make bench`: measures podllm's speed. docs/development/benchmarks.md has the method."""
 
 import argparse
 import os
@@ -24,7 +24,7 @@ PARTS = {
     "offline": offline.PART,
 }
 CONTENDERS = list(dict.fromkeys(name for part in PARTS.values() for name in part.contenders))
-PAGE = ROOT / "docs" / "performance.md"
+PAGE = ROOT / "docs/development/benchmarks.md"
 
 
 def engine_option(text: str) -> tuple[str, str]:
@@ -51,7 +51,7 @@ def read_arguments(words: list[str]) -> argparse.Namespace:
         metavar="NAME=VALUE",
         help="an engine option for every contender, such as dtype=half",
     )
-    add("--update-docs", action="store_true", help="write the results into docs/performance.md")
+    add("--update-docs", action="store_true", help=f"write the results into {PAGE.name}")
     arguments = parser.parse_args(words)
     if arguments.scale <= 0 or (arguments.rounds is not None and arguments.rounds < 1):
         parser.error("--scale and --rounds must be above 0")

@@ -1,4 +1,4 @@
-"""Figures as Markdown, and their place in docs/performance.md."""
+"""Figures as Markdown, and their place in docs/development/benchmarks.md."""
 
 import os
 import re
@@ -20,13 +20,12 @@ def ratio(value: float | None, reference: float | None) -> float | None:
 
 
 def number(value: float | None) -> str:
-    if value is None:
-        return ABSENT
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+    """Round to two significant digits, since a third would be noise."""
+    return ABSENT if value is None else f"{float(f'{value:.2g}'):,.10g}"
 
 
 def times(value: float | None) -> str:
-    return ABSENT if value is None else f"{value:.2f}x"
+    return ABSENT if value is None else f"{number(value)}x"
 
 
 def table(header: list[str], rows: Iterable[list[str]]) -> str:

@@ -1,4 +1,4 @@
-"""`make bench-sparse`: sparse attention beside dense. docs/performance.md has the method."""
+"""`make bench-sparse`: sparse attention beside dense. See docs/development/benchmarks.md."""
 
 import argparse
 import math
@@ -17,7 +17,15 @@ from tokenizers import Tokenizer
 from benchmarks.__main__ import PAGE
 from benchmarks.conditions import Conditions
 from benchmarks.loads import Figures
-from benchmarks.report import ABSENT, Results, describe_machine, replace_section, table
+from benchmarks.report import (
+    ABSENT,
+    Results,
+    describe_machine,
+    number,
+    replace_section,
+    table,
+    times,
+)
 from benchmarks.rounds import take_turns
 from builder.tools import nvidia_gpus
 from tests.support.jobs import run
@@ -105,8 +113,9 @@ def report(title: str, results: Results) -> str:
         dense, sparse = (results[contender][name] for contender in CONTENDERS)
         if name in (DENSITY, PASSKEYS):
             return [name, f"{dense:.0f}", f"{sparse:.0f}", ABSENT]
-        faster, rise = f"{dense / sparse:.2f}x faster", f"{sparse / dense - 1:+.1%}"
-        return [name, f"{dense:.2f}", f"{sparse:.2f}", faster if name == FIRST_TOKEN else rise]
+        if name == FIRST_TOKEN:
+            return [name, number(dense), number(sparse), f"{times(dense / sparse)} faster"]
+        return [name, f"{dense:.2f}", f"{sparse:.2f}", f"{sparse / dense - 1:+.1%}"]
 
     return table([title, *CONTENDERS, "change"], map(row, results["dense"]))
 

@@ -12,7 +12,7 @@ from builder.check_conformance.servers import make_model, podllm_server, vllm_se
 from builder.tools import ROOT
 from tests.support.environment import child_environment
 
-PAGE = ROOT / "docs/clients.md"
+PAGE = ROOT / "docs/development/checks.md"
 _RETRIES = 2  # Many of the tests sample, and a small model may miss.
 _AT_ONCE = 4  # A batch of these costs the engine little more than one.
 

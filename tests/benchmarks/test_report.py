@@ -3,7 +3,7 @@ import pytest
 from benchmarks.__main__ import PAGE, PARTS
 from benchmarks.parts import large_batch, offline, parsed, scaling, sweep, worker
 from benchmarks.queued_worker import FORMS
-from benchmarks.report import replace_section
+from benchmarks.report import number, replace_section
 
 
 def cells(table, *first):
@@ -25,45 +25,37 @@ def test_each_form_of_job_is_held_against_the_baseline(tmp_path):
     }
     table = worker.report(results, tmp_path)
 
-    assert cells(table, "start to first result, s", "-") == ["50.0", "-", "25.0", "0.50x", "-"]
-    assert cells(table, "short jobs a second", "native") == ["25.0", "200", "190", "7.60x", "0.95x"]
-    assert cells(table, "short jobs a second", "OpenAI") == [
-        "25.0",
-        "200",
-        "75.0",
-        "3.00x",
-        "0.38x",
-    ]
-    assert cells(table, "first token, median, ms", "native") == [
-        "100",
-        "10.0",
-        "54.0",
-        "0.54x",
-        "-",
-    ]
+    assert cells(table, "start to first result, s", "-") == ["50", "-", "25", "0.5x", "-"]
+    assert cells(table, "short jobs a second", "native") == ["25", "200", "190", "7.6x", "0.95x"]
+    assert cells(table, "short jobs a second", "OpenAI") == ["25", "200", "75", "3x", "0.38x"]
+    assert cells(table, "first token, median, ms", "native") == ["100", "10", "54", "0.54x", "-"]
+
+
+def test_figures_have_two_significant_digits():
+    assert [number(value) for value in (4905, 28.4, 9.54, 0.314)] == ["4,900", "28", "9.5", "0.31"]
 
 
 def test_a_contender_that_did_not_run_gives_no_ratio(tmp_path):
     table = worker.report({"podllm": {"start_s": 25}}, tmp_path)
-    assert cells(table, "start to first result, s", "-") == ["-", "-", "25.0", "-", "-"]
+    assert cells(table, "start to first result, s", "-") == ["-", "-", "25", "-", "-"]
 
 
 def test_a_large_batch_is_held_against_the_bare_engine(tmp_path):
     ours = {"streamed_tokens_per_s native": 900, "queue_cpu_streamed native": 12}
     table = large_batch.report({"bare": {"streamed_tokens_per_s": 1000}, "podllm": ours}, tmp_path)
-    assert cells(table, "native") == ["1,000", "900", "0.90x", "12.0"]
+    assert cells(table, "native") == ["1,000", "900", "0.9x", "12"]
 
 
 def test_parsed_streams_are_held_against_the_baseline(tmp_path):
     table = parsed.report({"baseline": {"reasoning": 500}, "podllm": {"reasoning": 100}}, tmp_path)
-    assert cells(table, "reasoning") == ["500", "100", "0.20x"]
+    assert cells(table, "reasoning") == ["500", "100", "0.2x"]
 
 
 def test_offline_speeds_are_held_against_llm_generate(tmp_path):
     speeds = {"llm": 1000, "generator": 900, "batch": 700}
     table = offline.report({name: {"tokens_per_s": s} for name, s in speeds.items()}, tmp_path)
-    assert cells(table, "`Generator.generate`") == ["900", "0.90x"]
-    assert cells(table, "`podllm batch`") == ["700", "0.70x"]
+    assert cells(table, "`Generator.generate`") == ["900", "0.9x"]
+    assert cells(table, "`podllm batch`") == ["700", "0.7x"]
 
 
 def test_the_cost_per_token_is_held_against_the_usual_load(tmp_path):
@@ -76,9 +68,9 @@ def test_the_cost_per_token_is_held_against_the_usual_load(tmp_path):
         for timer in scaling.TIMERS
     }
     table = scaling.report({"podllm": {**figures, f"cpu_us {long} native on": 150}}, tmp_path)
-    assert cells(table, "on", "native", long)[-1] == "1.50x"
-    assert cells(table, "on", "native", many)[-1] == "1.00x"
-    assert cells(table, "off", "native", long)[-1] == "1.00x"
+    assert cells(table, "on", "native", long)[-1] == "1.5x"
+    assert cells(table, "on", "native", many)[-1] == "1x"
+    assert cells(table, "off", "native", long)[-1] == "1x"
 
 
 def test_the_sweep_draws_the_chart_that_it_links(tmp_path):

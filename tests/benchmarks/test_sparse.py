@@ -10,7 +10,7 @@ def test_speed_is_a_ratio_and_perplexity_a_rise():
     dense = {sparse.FIRST_TOKEN: 20, sparse.PASSKEYS: 0, "perplexity": 10}
     results = {"dense": dense, "sparse": dense | {sparse.FIRST_TOKEN: 8, "perplexity": 10.2}}
     assert sparse.report("model", results).splitlines()[2:] == [
-        "| first token, s | 20.00 | 8.00 | 2.50x faster |",
+        "| first token, s | 20 | 8 | 2.5x faster |",
         "| passkeys found, of 5 | 0 | 0 | - |",
         "| perplexity | 10.00 | 10.20 | +2.0% |",
     ]

@@ -6,7 +6,6 @@ import pytest
 from podllm import InvalidRequest
 from tests.jobs.reference import PAGE, regenerated
 from tests.support.jobs import run
-from tests.support.process import ROOT
 
 
 def examples(page):
@@ -26,7 +25,7 @@ def test_the_tables_are_the_models():
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize(("job", "shown"), examples(PAGE) + examples(ROOT / "README.md"))
+@pytest.mark.parametrize(("job", "shown"), examples(PAGE))
 def test_an_example_gives_what_the_page_shows(smol_server, job, shown):
     try:
         outcome = run(smol_server, job)

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from contextlib import aclosing
 
 import pytest
@@ -13,7 +12,7 @@ from podllm import InvalidRequest, JobView, ServerError
 from podllm.jobs.caller import HEADERS_FIELD
 from podllm.jobs.wrap.chunks import SentTexts
 from tests.support.jobs import FRANCE
-from tests.support.process import ROOT
+from tests.support.manual import code_blocks
 from tests.support.shapes import CHAT, COMPLETIONS, MESSAGES, NAMES, RESPONSES, shapes
 from tests.support.wraps import guard
 
@@ -244,7 +243,7 @@ async def test_the_default_system_prompt_is_for_conversations_with_none(make_wor
 
 
 async def test_the_manuals_wrap_runs(make_worker, capsys):
-    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/wrap.md").read_text(), re.DOTALL)
+    program, _ = code_blocks("docs/guides/logic.md", "python")
     exec(program, names := {})
     await make_worker(names["guard"]).run({"messages": copy.deepcopy(FRANCE), "max_tokens": 1})
     assert capsys.readouterr().out == "job None {'input': 8, 'output': 1}\n"

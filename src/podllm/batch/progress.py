@@ -1,6 +1,6 @@
 """The progress file: every result so far, kept beside the output until that is whole.
 
-It is a stored format, described in docs/batch.md. Every later release must open version 1.
+It is a stored format (docs/development/internals.md). Every later release must open version 1.
 """
 
 import contextlib

@@ -54,11 +54,13 @@ def batch(
     retry_failed: Annotated[
         bool, _switch("--retry-failed", "Redo a finished output's failed rows.")
     ] = False,
-    encoding: Annotated[str | None, _option("The input's, such as cp1250.", "NAME")] = None,
+    encoding: Annotated[
+        str | None, _option("The input's encoding, such as cp1252.", "NAME")
+    ] = None,
     batch_size: Annotated[int | None, _option("Rows per job; 16 by default.", "N")] = None,
     window: Annotated[int | None, _option("Rows under way; 2048 by default.", "N")] = None,
     endpoint: Annotated[str | None, _option("A deployed endpoint.", "NAME|ID|URL")] = None,
-    api_key: Annotated[str | None, _option("Its key, if not from a variable.", "KEY")] = None,
+    api_key: Annotated[str | None, _option("The endpoint's key.", "KEY")] = None,
     instances: Annotated[int | None, _option("Use this many engines, on Ray.", "N")] = None,
     overwrite: Annotated[
         bool, _switch("--overwrite", "Replace an output, or progress that does not fit.")
@@ -66,7 +68,11 @@ def batch(
 ) -> None:
     """Answer a data set. After an interruption, the same command resumes.
 
+    --apply-chat-template sends each text as a user's turn, and not as text to continue.
+
     Every sampling and engine option is a flag too: --max-tokens 64 --n 2 --dtype float32.
+
+    Example: podllm batch rows.jsonl --output answers.jsonl --endpoint chat --apply-chat-template
     """
     from podllm.batch.display import say, show
     from podllm.batch.options import read_options

@@ -19,23 +19,27 @@ def _option(meaning: str, value: str = "N") -> Any:
 
 
 def bench(
-    endpoint: Annotated[str, typer.Option(metavar="NAME|ID|URL", help="The one to measure.")],
+    endpoint: Annotated[str, typer.Option(metavar="NAME|ID|URL", help="The endpoint to measure.")],
     concurrency: Annotated[
         str, typer.Option(metavar="N,...", help="Requests at once, for each level.")
     ] = "1,4,16",
     rounds: Annotated[int, _option("A level sends this many times its concurrency.")] = 3,
-    prompt_tokens: Annotated[int, _option("About this many in each request.")] = 128,
-    output_tokens: Annotated[int, _option("Exactly this many in each answer.")] = 128,
+    prompt_tokens: Annotated[int, _option("The rough length of each prompt.")] = 128,
+    output_tokens: Annotated[int, _option("The length of each answer.")] = 128,
     seconds: Annotated[float, _option("The longest that a level may take.", "SECONDS")] = 120,
-    wait: Annotated[float, _option("For the first answer.", "SECONDS")] = 900,
+    wait: Annotated[float, _option("How long to wait for the first answer.", "SECONDS")] = 900,
     price: Annotated[
         float | None,
-        typer.Option(min=0, metavar="DOLLARS", help="Of a worker's hour; else RunPod's."),
+        typer.Option(
+            min=0, metavar="DOLLARS", help="A worker's hourly price; RunPod's by default."
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check an endpoint, and measure its cold start, speed and cost. Exit 1 if anything fails."""
+    """Check an endpoint, and measure its cold start, speed and cost. Exit 1 if anything fails.
 
+    Example: podllm bench --endpoint chat --concurrency 1,8
+    """
     from podllm.deploy.bench import bench
     from podllm.deploy.load import Load
 

@@ -12,7 +12,10 @@ from podllm.cli.output import AsJson, print_json
 
 
 def check(as_json: AsJson = False) -> None:
-    """Check the settings and the model without loading weights. Exit 2 on any problem."""
+    """Check the settings and the model without loading weights. Exit 2 on any problem.
+
+    Example: MODEL_NAME=Qwen/Qwen3-8B MAX_MODEL_LEN=16384 podllm check
+    """
     from podllm.config import Config, read_environment
     from podllm.engine.start.report import make_report
     from podllm.system.logs import configure_logging

@@ -7,8 +7,10 @@ from podllm.cli.output import NameOrId, Yes, confirm, environment
 
 
 def delete(name: NameOrId, yes: Yes = False) -> None:
-    """Delete an endpoint, which stops its workers and cancels its jobs."""
+    """Delete an endpoint, which stops its workers and cancels its jobs.
 
+    Example: podllm delete chat
+    """
     from podllm.client.management import Api
     from podllm.deploy import endpoints
 

@@ -41,13 +41,17 @@ def deploy(
     package: Annotated[
         str | None, _container("podllm's wheel or git URL, for vLLM's stock image.", "URL")
     ] = None,
-    registry: Annotated[str | None, _container("RunPod's login for the image.", "ID")] = None,
+    registry: Annotated[str | None, _container("A registry login stored at RunPod.", "ID")] = None,
     gpu: Annotated[
-        str | None, _container("One or more pools; else the cheapest.", "POOL,...")
+        str | None, _container("GPU pools; the cheapest by default.", "POOL,...")
     ] = None,
-    gpus: Annotated[int | None, _container("GPUs; else as the plan needs.", "N", min=1)] = None,
+    gpus: Annotated[
+        int | None, _container("How many GPUs; by default as planned.", "N", min=1)
+    ] = None,
     volume: Annotated[str | None, _container("A network volume, or none.", "ID")] = None,
-    disk: Annotated[int | None, _container("Else enough for the weights.", "GB", min=1)] = None,
+    disk: Annotated[
+        int | None, _container("By default, enough for the weights.", "GB", min=1)
+    ] = None,
     env: Annotated[
         list[str] | None, _container("Send this variable, even a secret.", "NAME=VALUE")
     ] = None,
@@ -55,18 +59,22 @@ def deploy(
     min_workers: Annotated[int | None, _scaling("Always on; 0 by default.", "N", min=0)] = None,
     max_workers: Annotated[int | None, _scaling("2 by default; 0 pauses.", "N", min=0)] = None,
     idle_timeout: Annotated[
-        int | None, _scaling("Until an idle worker stops; 60.", "SECONDS", min=1, max=3600)
+        int | None,
+        _scaling("When an idle worker stops; 60 by default.", "SECONDS", min=1, max=3600),
     ] = None,
-    job_timeout: Annotated[int | None, _scaling("A job's limit; 600.", "SECONDS", min=1)] = None,
+    job_timeout: Annotated[
+        int | None, _scaling("A job's time limit; 600 by default.", "SECONDS", min=1)
+    ] = None,
     queue_delay: Annotated[
-        float | None, _scaling("Add a worker when a job has waited; 4.", "SECONDS", min=0.5)
+        float | None, _scaling("Add a worker after this wait; 4 by default.", "SECONDS", min=0.5)
     ] = None,
     requests_per_worker: Annotated[
         int | None, _scaling("Or add one for each N requests.", "N", min=1)
     ] = None,
     flashboot: Annotated[str | None, _scaling("On by default.", "on|off|priority")] = None,
     wait: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="For proof that it answers; 0: none.")
+        float,
+        typer.Option(min=0, metavar="SECONDS", help="How long to wait for an answer; 0 skips it."),
     ] = 1800,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show what would change, and change nothing.")
@@ -80,6 +88,8 @@ def deploy(
     """Create or update a RunPod endpoint, from a file or from flags, and prove that it answers.
 
     A file is the whole endpoint. Flags change only what they name. A failed update is undone.
+
+    Example: podllm deploy Qwen/Qwen3-8B --name chat --image YOUR_NAME/podllm:0.1.0
     """
     from podllm.config import Findings
     from podllm.deploy import deployment

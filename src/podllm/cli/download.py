@@ -17,7 +17,10 @@ def download(
         bool, typer.Option("--verify", help="Hash cached weights, and fetch damaged ones again.")
     ] = False,
 ) -> None:
-    """Fetch the model, tokenizer, adapters and draft model that the settings name."""
+    """Fetch the model, tokenizer, adapters and draft model that the settings name.
+
+    Example: MODEL_NAME=Qwen/Qwen3-8B podllm download
+    """
     from rich.console import Console
     from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 

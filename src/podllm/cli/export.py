@@ -7,8 +7,10 @@ from podllm.cli.output import NameOrId, environment, print_warnings
 
 
 def export(name: NameOrId) -> None:
-    """Print an endpoint as a file for `podllm deploy`, with no secret in it."""
+    """Print an endpoint as a file for `podllm deploy`, with no secret in it.
 
+    Example: podllm export chat > chat.yaml
+    """
     from podllm.client.management import Api
     from podllm.deploy import endpoint_file, endpoints, stock_image
 

@@ -15,7 +15,10 @@ def gateway(
         bool, typer.Option("--no-auth", help="Listen on an open host with no key.")
     ] = False,
 ) -> None:
-    """Serve one OpenAI and Anthropic address in front of deployed endpoints."""
+    """Serve one OpenAI and Anthropic address in front of deployed endpoints.
+
+    Example: podllm gateway chat embeddings --port 8001
+    """
     import asyncio
     from contextlib import suppress
 

@@ -15,8 +15,10 @@ def logs(
     tail: Annotated[int, typer.Option(min=0, max=5000, help="Past lines of each worker.")] = 100,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until Ctrl-C.")] = False,
 ) -> None:
-    """Print the logs of an endpoint's workers, each line after its worker's id."""
+    """Print the logs of an endpoint's workers, each line after its worker's id.
 
+    Example: podllm logs chat --follow
+    """
     from podllm.client.management import Api
     from podllm.deploy import endpoints, worker_logs
 

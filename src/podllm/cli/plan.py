@@ -30,8 +30,10 @@ def plan(
     concurrency: Concurrency = None,
     as_json: AsJson = False,
 ) -> None:
-    """Estimate which of RunPod's GPUs hold a model, and what they cost. Downloads no weights."""
+    """Estimate which of RunPod's GPUs hold a model, and what they cost. Downloads no weights.
 
+    Example: podllm plan Qwen/Qwen3-8B --context 16384 --concurrency 8
+    """
     from podllm.config import Config
     from podllm.deploy.needs import read_needs
     from podllm.deploy.plan import Plan

@@ -15,7 +15,12 @@ def serve(
         str | None, typer.Option(help="Your own logic around every job.", metavar="MODULE:FUNCTION")
     ] = None,
 ) -> None:
-    """Serve RunPod's client API and the OpenAI routes on this machine."""
+    """Serve RunPod's client API and the OpenAI routes on this machine.
+
+    Settings come from the environment and from .env.
+
+    Example: MODEL_NAME=HuggingFaceTB/SmolLM2-135M-Instruct podllm serve
+    """
     from podllm.config import Config, read_environment
     from podllm.endpoint import Address
     from podllm.jobs.wrap.loading import WrapFile

@@ -9,11 +9,15 @@ from podllm.cli.output import AsJson, environment, print_json, print_table, prin
 
 
 def status(
-    name: Annotated[str | None, typer.Argument(help="Its name or id; else all are listed.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(help="An endpoint's name or id. Without one, all are listed.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show an endpoint's model, health, spend, settings, workers and jobs. Starts no worker."""
+    """Show an endpoint's model, health, spend, settings, workers and jobs. Starts no worker.
 
+    Example: podllm status chat
+    """
     from podllm.deploy.status import list_endpoints, read_status
 
     environ = environment()

@@ -41,11 +41,11 @@ class Settings(BaseModel):
     max_adapter_bytes: int = Field(default=2_000_000_000, ge=1)
     """Largest adapter that is loaded from `LORA_SOURCES`."""
     max_concurrency: int | None = Field(default=None, ge=1)
-    """Jobs held at once, from taken to delivered. Unset or `auto`: while the engine has room."""
+    """Most jobs that a worker holds. Unset or `auto`, it takes jobs while the engine has room."""
     default_max_tokens: int = Field(default=1024, ge=1)
-    """For native jobs that give no length; lowered to the room left in the context."""
+    """The answer's length limit, for native jobs that give none."""
     default_system_prompt: str | None = None
-    """For each conversation that has no system prompt of its own."""
+    """The system prompt for each conversation that has none."""
     default_batch_size: int = Field(default=50, ge=1)
     """Most tokens in a streamed chunk."""
     default_min_batch_size: int = Field(default=1, ge=1)
@@ -53,7 +53,7 @@ class Settings(BaseModel):
     default_batch_size_growth_factor: float = Field(default=3, ge=1)
     """How much larger each streamed chunk is than the last."""
     stream_flush_ms: float = Field(default=50, ge=0)
-    """The longest a token waits for its chunk to fill (unset, more past 50 jobs); 0: no timer."""
+    """The longest that a token waits for its chunk to fill. 0 turns the timer off."""
     output_format: Literal["native", "openai"] = "native"
     """`openai` answers native jobs with OpenAI bodies."""
     raw_openai_output: bool = True
@@ -73,7 +73,7 @@ class Settings(BaseModel):
     startup_profile: Literal["fast", "balanced", "throughput"] = "balanced"
     """On a GPU, trades speed for a shorter start: `fast`, `balanced` or `throughput`."""
     startup_timeout: float = Field(default=1200, gt=0)
-    """Seconds after which a start is given up. A moving download does not count."""
+    """Seconds after which a start is given up. Time spent downloading does not count."""
     on_startup_error: Literal["answer", "exit"] = "answer"
     """After a failed start, `answer` jobs with the cause or `exit`."""
     engine_stall_timeout: float = Field(default=300, gt=0)
@@ -89,11 +89,11 @@ class Settings(BaseModel):
     allowed_origins: tuple[str, ...] | None = None
     """Origins of the web pages that may call those servers, or `*` for any."""
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
-    """For podllm and vLLM both. No level prints secrets."""
+    """The level of podllm's and vLLM's logs. No level prints secrets."""
     log_format: Literal["text", "json"] = "text"
     """`json` writes one object a line, for vLLM too."""
     enable_log_requests: bool = False
-    """Log prompts and answers."""
+    """Log each job's input and answer."""
     max_sequences_per_job: int = Field(default=4096, ge=1)
     """Most prompts times samples in one job."""
     max_input_bytes: int = Field(default=20_000_000, ge=1)

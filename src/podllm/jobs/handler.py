@@ -66,6 +66,7 @@ class JobService:
         made: list[Generation] = []  # A wrap may ask for several.
         try:
             job = await parse_job(job, self._settings)
+            self._log_content(job, "input", job["input"])
             labels.update(shape.labels(job["input"], self._engine.model.names[0]))
             batching = Batching.read(job["input"]) if shape.sse else None
             if self._wrap is None:
@@ -79,6 +80,7 @@ class JobService:
                 chunks = sse.numbered(chunks)
             async with aclosing(chunks):
                 async for chunk in chunks:
+                    self._log_content(job, "output", chunk)
                     if shape.raw or is_numbered or not shape.sse:
                         yield chunk
                     elif events := sse.parse_all(chunk):
@@ -94,6 +96,11 @@ class JobService:
             usage.update(_total_usage(made))
             self._running.remove(token)
             release_memory_soon()
+
+    def _log_content(self, job: Job, kind: str, content: object) -> None:
+        """vLLM's own request log has prompts only at DEBUG, and none of a native job's."""
+        if self._settings.enable_log_requests:
+            logger.info("Job %s %s: %.10000r", job.get("id"), kind, content)
 
     async def _answer(self, job: Job, generations: list[Generation]) -> Chunks:
         """Read a job, generate its answer, and pace it into chunks."""

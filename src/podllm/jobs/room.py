@@ -1,4 +1,4 @@
-"""How many more jobs the engine can start soon. docs/reliability.md has the rules."""
+"""How many more jobs the engine can start soon. docs/development/internals.md has the rules."""
 
 import asyncio
 import math

@@ -123,7 +123,7 @@ class Sampling(BaseModel):
         None, "Whether to apply the engine's watermark, where it has one."
     )
     cache_salt: Annotated[str | None, TEXT] = _field(
-        None, "Share [cached prompts](#the-prefix-cache) only with jobs that have the same salt."
+        None, "Share [cached prompts](security.md) only with jobs that have the same salt."
     )
     extra_args: Annotated[dict[str, Any], OBJECT] = _field(
         {}, "Values for the operator's custom logits processors."

@@ -85,7 +85,7 @@ def write_output(
 
 def copy_access(output: Path, path: Path, also: int = 0) -> None:
     """Give `path` the mode and the group of `output`, where that exists and the disk keeps them."""
-    with suppress(OSError):
+    with suppress(OSError, AttributeError):  # Windows has no chown.
         status = output.stat()
         path.chmod(status.st_mode | also)
         os.chown(path, -1, status.st_gid)
