@@ -6,9 +6,9 @@ from importlib import import_module
 
 from vllm.model_executor.models.registry import ModelRegistry
 
-from podllm.engine.patches import speed_ups_apply
 from podllm.engine.patches.startup import inspecting_models_quickly
 from podllm.errors import HostError
+from podllm.vllm_releases import speed_ups_apply
 
 
 def store(architectures: list[str]) -> None:

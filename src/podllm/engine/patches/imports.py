@@ -9,10 +9,10 @@ from functools import partial
 from importlib import import_module, metadata
 from typing import Any
 
-from podllm.engine.patches import speed_ups_apply
 from podllm.system.import_hooks import Hook, ImportHooks, absent_until_imported, deferring
 from podllm.system.patching import replaced, wrap
 from podllm.system.processes import Forked
+from podllm.vllm_releases import speed_ups_apply
 
 _INDUCTOR_PATCH = "_patch_inductor_fallback_allow_list"
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from vllm import envs, platforms
 
-from podllm.engine.patches import speed_ups_apply
 from podllm.system.fork_safety import may_fork
 from podllm.system.patching import replaced
 from podllm.system.processes import in_fork
+from podllm.vllm_releases import speed_ups_apply
 
 
 def declare_variables(names: Iterable[str]) -> None:

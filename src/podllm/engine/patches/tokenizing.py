@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from podllm.engine.patches import speed_ups_apply
 from podllm.system.patching import wrap
+from podllm.vllm_releases import speed_ups_apply
 
 _PURPOSE = "share the tokenizer between jobs"
 _PROMPTS_PER_TURN = 16

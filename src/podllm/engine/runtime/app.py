@@ -19,7 +19,6 @@ from vllm.tool_parsers import utils as tool_utils
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from podllm.engine.options import EngineOptions
-from podllm.engine.patches import speed_ups_apply
 from podllm.engine.patches.prefill import continue_prefills
 from podllm.engine.patches.route_logprobs import serialize_logprobs_off_loop
 from podllm.engine.patches.startup import tokenizer_copies_put_off
@@ -28,6 +27,7 @@ from podllm.engine.runtime.failures import own_bug
 from podllm.engine.runtime.shared_llm import SharedLLM
 from podllm.jobs import routes
 from podllm.jobs.engine_protocol import ModelInfo
+from podllm.vllm_releases import speed_ups_apply
 
 _GENERATE = ("generate",)
 

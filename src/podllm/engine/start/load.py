@@ -19,7 +19,7 @@ from vllm.usage.usage_lib import UsageContext
 from podllm.config import Settings
 from podllm.engine.lora.patch_calls import offer_adapter_calls
 from podllm.engine.options import EngineOptions
-from podllm.engine.patches import children, speed_ups_apply
+from podllm.engine.patches import children
 from podllm.engine.patches.cpu_seeds import pause_seeds_in_prefill
 from podllm.engine.patches.imports import import_compiler
 from podllm.engine.patches.startup import inspecting_models_quickly
@@ -39,6 +39,7 @@ from podllm.engine.structured.serving import constraint_pool
 from podllm.jobs.room import StepStats
 from podllm.system.log_relay import relaying_children
 from podllm.system.processes import kill_all
+from podllm.vllm_releases import speed_ups_apply
 
 logger = logging.getLogger(__name__)
 
