@@ -6,6 +6,7 @@ import pytest
 
 from podllm import InvalidRequest
 from podllm.jobs.routes import CHAT, COMPLETIONS, COUNT_TOKENS, MESSAGES, RESPONSES
+from podllm.vllm_releases import installed_version
 from tests.support.jobs import COUNT, FRANCE, call, route, run, texts
 from tests.support.models import SMOL
 
@@ -90,6 +91,10 @@ def test_a_prompt_that_is_too_long_says_so_in_the_words_that_clients_match(smol_
     # The first fills the context exactly, which leaves something to count but no room to answer.
     for tokens in (CONTEXT - frame + (path == COUNT_TOKENS), 3000, 100_000, 400_000):
         body = asking(COMPLETIONS if path == "native" else path, " a" * tokens)
+        if path == COUNT_TOKENS and tokens <= 3000 and installed_version() != "0.32.0":
+            # Later releases count past the context, as Anthropic's API does.
+            assert route(smol_server, path, **body)["input_tokens"] == frame + tokens
+            continue
         with pytest.raises(InvalidRequest, match=TOO_LONG):
             run(smol_server, body if path == "native" else {"route": path, "body": body})
 
