@@ -5,7 +5,7 @@ import sys
 from builder.tools import get_uv, overrides_file, pins_file, run
 
 _OPTIONS = """
-    --extra parquet --extra ray --group dev
+    --extra parquet --extra datasets --extra ray --group dev
     --universal --python-version 3.11 --no-annotate --quiet
 """
 
