@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
@@ -104,35 +104,51 @@ def require_tokens(got: int, wanted: int) -> None:
         raise RuntimeError(f"{wanted} tokens were asked for, and {got} came.")
 
 
-def run_serving_loads(run: Callable[[Load], Outcome], scale: float) -> Figures:
-    def middle_run(load: Load) -> Outcome:
-        """These take seconds, and a shared host's speed changes as quickly."""
-        return sorted((run(load.scaled(scale)) for _ in range(3)), key=attrgetter("seconds"))[1]
+Runners = Mapping[str, Callable[[Load], Outcome]]
+"""Live contenders, by the word that ends the names of their figures."""
 
-    run(WARM_UP.scaled(scale))
-    single = run(FIRST_TOKEN.scaled(scale))
-    short, streamed = middle_run(SHORT), middle_run(STREAMED)
+
+def _alternate(runners: Runners, load: Load, turns: int = 1) -> dict[str, Outcome]:
+    """Run the load on each in turn, and keep each one's middle run.
+
+    A shared host's speed changes within seconds, so runs that are compared must be neighbours.
+    """
+    runs = [{name: run(load) for name, run in runners.items()} for _ in range(turns)]
     return {
-        "first_token_median_ms": single.first_token_ms(50),
-        "first_token_p90_ms": single.first_token_ms(90),
-        "short_jobs_per_s": len(short.answers) / short.seconds,
-        "streamed_tokens_per_s": streamed.tokens_per_s,
-        "bytes_per_token": streamed.bytes_per_token,
-        "queue_cpu_short": short.queue_cpu_percent,
-        "queue_cpu_streamed": streamed.queue_cpu_percent,
+        name: sorted((turn[name] for turn in runs), key=attrgetter("seconds"))[turns // 2]
+        for name in runners
     }
 
 
-def run_large_batch(run: Callable[[Load], Outcome], scale: float) -> Figures:
-    run(WARM_UP.scaled(scale))
-    outcome = run(LARGE_BATCH.scaled(scale))
-    return {
-        "streamed_tokens_per_s": outcome.tokens_per_s,
-        "queue_cpu_streamed": outcome.queue_cpu_percent,
-    }
+def run_serving_loads(runners: Runners, scale: float) -> Figures:
+    _alternate(runners, WARM_UP.scaled(scale))
+    single = _alternate(runners, FIRST_TOKEN.scaled(scale))
+    short = _alternate(runners, SHORT.scaled(scale), turns=3)
+    streamed = _alternate(runners, STREAMED.scaled(scale), turns=3)
+    figures: Figures = {}
+    for name in runners:
+        figures |= {
+            f"first_token_median_ms {name}": single[name].first_token_ms(50),
+            f"first_token_p90_ms {name}": single[name].first_token_ms(90),
+            f"short_jobs_per_s {name}": len(short[name].answers) / short[name].seconds,
+            f"streamed_tokens_per_s {name}": streamed[name].tokens_per_s,
+            f"bytes_per_token {name}": streamed[name].bytes_per_token,
+            f"queue_cpu_short {name}": short[name].queue_cpu_percent,
+            f"queue_cpu_streamed {name}": streamed[name].queue_cpu_percent,
+        }
+    return figures
 
 
-Loads = Callable[[Callable[[Load], Outcome], float], Figures]
+def run_large_batch(runners: Runners, scale: float) -> Figures:
+    _alternate(runners, WARM_UP.scaled(scale))
+    figures: Figures = {}
+    for name, outcome in _alternate(runners, LARGE_BATCH.scaled(scale)).items():
+        figures[f"streamed_tokens_per_s {name}"] = outcome.tokens_per_s
+        figures[f"queue_cpu_streamed {name}"] = outcome.queue_cpu_percent
+    return figures
+
+
+Loads = Callable[[Runners, float], Figures]
 
 
 def time_offline_load(

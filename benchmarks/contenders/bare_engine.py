@@ -2,19 +2,21 @@
 
 import asyncio
 import gc
+import json
+import sys
 import time
 import uuid
+from contextlib import suppress
+from multiprocessing.connection import Listener
 
 import uvloop
 from vllm import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 
-from benchmarks import loads
 from benchmarks.conditions import Conditions
 from benchmarks.contenders.engine_arguments import engine_arguments
-from benchmarks.contenders.program import as_program
-from benchmarks.loads import Answer, Figures, Load, Outcome, Request
+from benchmarks.loads import Answer, Load, Outcome, Request
 
 
 async def start_engine(conditions: Conditions) -> AsyncLLMEngine:
@@ -24,7 +26,8 @@ async def start_engine(conditions: Conditions) -> AsyncLLMEngine:
 
 
 async def run_load(engine: AsyncLLMEngine, load: Load) -> Outcome:
-    slots = asyncio.Semaphore(load.at_once or engine.vllm_config.scheduler_config.max_num_seqs)
+    # Requests wait in the scheduler, so that a batch slot is filled in the step after it empties.
+    slots = asyncio.Semaphore(load.at_once or load.jobs)
 
     async def ask(request: Request) -> Answer:
         kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
@@ -44,16 +47,20 @@ async def run_load(engine: AsyncLLMEngine, load: Load) -> Outcome:
     return Outcome(answers, time.perf_counter() - began)
 
 
-def measure(conditions: Conditions, loads_name: str) -> Figures:
-    run_loads: loads.Loads = getattr(loads, loads_name)
+def serve_loads(conditions: Conditions, address: str) -> None:
+    """Answer each load that comes over the Unix socket with its outcome."""
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop:
         engine = loop.run(start_engine(conditions))
         gc.freeze()  # As vLLM's server does.
         try:
-            return run_loads(lambda load: loop.run(run_load(engine, load)), conditions.scale)
+            with Listener(address) as listener, suppress(EOFError):
+                print("Waiting for loads.", flush=True)
+                caller = listener.accept()
+                while True:
+                    caller.send(loop.run(run_load(engine, caller.recv())))
         finally:
             engine.shutdown()
 
 
 if __name__ == "__main__":
-    as_program(measure)
+    serve_loads(Conditions(**json.loads(sys.argv[1])), sys.argv[2])

@@ -13,7 +13,8 @@ _SPEED, _CPU = "streamed_tokens_per_s", "queue_cpu_streamed"
 
 
 def report(results: Results, _pictures: Path) -> str:
-    bare, ours = results.get("bare", {}).get(_SPEED), results.get("podllm", {})
+    ours = results["podllm"]
+    bare = ours[f"{_SPEED} bare"]
 
     def row(form: str) -> list[str]:
         speed, cpu = ours.get(f"{_SPEED} {form}"), ours.get(f"{_CPU} {form}")
@@ -23,4 +24,4 @@ def report(results: Results, _pictures: Path) -> str:
     return table(header, map(row, FORMS))
 
 
-PART = Part({"bare": LARGE.bare, "podllm": LARGE.podllm}, report, rounds=3)
+PART = Part({"podllm": LARGE.podllm}, report, rounds=3)

@@ -1,15 +1,20 @@
 """The usual design, the bare engine and podllm, on the same serving loads."""
 
-from dataclasses import dataclass
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
 from functools import partial
+from multiprocessing.connection import Client
 from pathlib import Path
 
-from benchmarks.conditions import USUAL_BATCH, Conditions
-from benchmarks.contenders.program import run_program
-from benchmarks.loads import Figures, Loads, run_serving_loads
+from benchmarks.conditions import HANG_TIMEOUT_S, USUAL_BATCH, Conditions
+from benchmarks.loads import Figures, Load, Loads, Outcome, run_serving_loads
 from benchmarks.parts import Part
 from benchmarks.queued_worker import FORMS, PODLLM, Form, queued_worker
 from benchmarks.report import ABSENT, Results, number, ratio, table, times
+from tests.support.process import Process
 
 PER_WORKER = {"start_s": "start to first result, s", "memory_mb": "memory (PSS), MB"}
 PER_FORM = {
@@ -30,17 +35,26 @@ class Contest:
     """The engine's `MAX_NUM_SEQS`."""
 
     def worker(
-        self, command: tuple[str, ...], forms: tuple[Form, ...], conditions: Conditions
+        self,
+        command: tuple[str, ...],
+        forms: tuple[Form, ...],
+        conditions: Conditions,
+        beside_bare: bool = False,
     ) -> Figures:
-        with queued_worker(command, conditions.with_room_for(self.batch_size)) as worker:
+        conditions = conditions.with_room_for(self.batch_size)
+        with queued_worker(command, conditions) as worker:
             figures = {"start_s": worker.first_result_s()}
-            for form in forms:
-                served = self.loads(partial(worker.run, form=form), conditions.scale)
-                figures |= {f"{name} {form}": value for name, value in served.items()}
+            runners: dict[str, Callable[[Load], Outcome]]
+            runners = {form: partial(worker.run, form=form) for form in forms}
+            with ExitStack() as stack:
+                if beside_bare:
+                    runners["bare"] = stack.enter_context(bare_engine(conditions))
+                figures |= self.loads(runners, conditions.scale)
+            # Only now, since a second engine would take a share of the libraries' pages.
             return {**figures, "memory_mb": worker.memory_mb()}
 
     def podllm(self, conditions: Conditions) -> Figures:
-        return self.worker(PODLLM, FORMS, conditions)
+        return self.worker(PODLLM, FORMS, conditions, beside_bare=True)
 
     def baseline(self, conditions: Conditions) -> Figures:
         command = baseline_command(conditions.with_room_for(self.batch_size))
@@ -48,11 +62,22 @@ class Contest:
         # It has one kind of job, which both of podllm's are held against.
         return {name.removesuffix(" OpenAI"): value for name, value in figures.items()}
 
-    def bare(self, conditions: Conditions) -> Figures:
-        sized = conditions.with_room_for(self.batch_size)
-        figures = run_program("bare_engine", sized, self.loads.__name__)
-        # It has no queue, and uploads nothing.
-        return {name: value for name, value in figures.items() if value}
+
+@contextmanager
+def bare_engine(conditions: Conditions) -> Iterator[Callable[[Load], Outcome]]:
+    """Start the bare engine, and yield a function that runs a load on it."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = json.dumps(asdict(conditions)), f"{folder}/loads"
+        with Process("-m", "benchmarks.contenders.bare_engine", *arguments) as program:
+            program.wait_for("Waiting for loads", HANG_TIMEOUT_S)
+            with Client(arguments[1]) as engine:
+
+                def run(load: Load) -> Outcome:
+                    engine.send(load)
+                    outcome: Outcome = engine.recv()
+                    return outcome
+
+                yield run
 
 
 def baseline_command(conditions: Conditions) -> tuple[str, ...]:
@@ -61,8 +86,9 @@ def baseline_command(conditions: Conditions) -> tuple[str, ...]:
 
 def report(results: Results, _pictures: Path) -> str:
     def row(measure: str, label: str, form: Form | None = None) -> list[str]:
-        baseline, bare = (results.get(name, {}).get(measure) for name in ("baseline", "bare"))
-        ours = results.get("podllm", {}).get(f"{measure} {form}" if form else measure)
+        baseline, figures = results.get("baseline", {}).get(measure), results.get("podllm", {})
+        ours = figures.get(f"{measure} {form}" if form else measure)
+        bare = figures.get(f"{measure} bare") or None  # It has no queue, and uploads nothing.
         shares = [ratio(ours, baseline), ratio(ours, bare) if measure.endswith("per_s") else None]
         return [label, form or ABSENT, *map(number, (baseline, bare, ours)), *map(times, shares)]
 
@@ -73,6 +99,4 @@ def report(results: Results, _pictures: Path) -> str:
 
 
 USUAL = Contest(run_serving_loads, USUAL_BATCH)
-PART = Part(
-    {"baseline": USUAL.baseline, "bare": USUAL.bare, "podllm": USUAL.podllm}, report, rounds=3
-)
+PART = Part({"baseline": USUAL.baseline, "podllm": USUAL.podllm}, report, rounds=3)

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.__main__ import read_arguments
 from benchmarks.conditions import ROUND_TRIP_S, Conditions
-from benchmarks.loads import STREAMED, Answer, Load
+from benchmarks.loads import STREAMED, Answer, Load, Outcome, run_serving_loads
 from benchmarks.parts import worker
 from benchmarks.queued_worker import queued_worker
 from benchmarks.rounds import take_turns
@@ -22,6 +22,22 @@ def test_contenders_take_turns_and_the_median_counts():
     results = take_turns({"a": contender("a"), "b": contender("b")}, TINY, rounds=3)
     assert "".join(order) == "abbaab"
     assert results == {"a": {"seconds": 3}, "b": {"seconds": 20}}
+
+
+def test_live_contenders_alternate_and_the_middle_run_counts():
+    order, seconds = [], iter([9] * 4 + [1, 8, 4, 2, 2, 4] + [9] * 6)
+
+    def runner(name):
+        def run(load):
+            order.append(name)
+            answers = [Answer(request, request.max_tokens, 0.1) for request in load.requests()]
+            return Outcome(answers, next(seconds))
+
+        return run
+
+    figures = run_serving_loads({"a": runner("a"), "b": runner("b")}, scale=0.01)
+    assert "".join(order) == "ab" * 8
+    assert (figures["short_jobs_per_s a"], figures["short_jobs_per_s b"]) == (4 / 2, 4 / 4)
 
 
 def test_every_contender_gets_the_same_requests_and_engine_options():

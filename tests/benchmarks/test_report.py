@@ -15,8 +15,9 @@ def cells(table, *first):
 def test_each_form_of_job_is_held_against_the_baseline(tmp_path):
     results = {
         "baseline": {"start_s": 50, "short_jobs_per_s": 25, "first_token_median_ms": 100},
-        "bare": {"short_jobs_per_s": 200, "first_token_median_ms": 10},
         "podllm": {
+            "short_jobs_per_s bare": 200,
+            "first_token_median_ms bare": 10,
             "start_s": 25,
             "short_jobs_per_s native": 190,
             "short_jobs_per_s OpenAI": 75,
@@ -42,7 +43,7 @@ def test_a_contender_that_did_not_run_gives_no_ratio(tmp_path):
 
 def test_a_large_batch_is_held_against_the_bare_engine(tmp_path):
     ours = {"streamed_tokens_per_s native": 900, "queue_cpu_streamed native": 12}
-    table = large_batch.report({"bare": {"streamed_tokens_per_s": 1000}, "podllm": ours}, tmp_path)
+    table = large_batch.report({"podllm": ours | {"streamed_tokens_per_s bare": 1000}}, tmp_path)
     assert cells(table, "native") == ["1,000", "900", "0.9x", "12"]
 
 
