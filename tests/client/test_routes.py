@@ -1,4 +1,4 @@
-"""Embedding, reranking and tokenizing, on the fake engine."""
+"""Embedding, reranking, transcribing and tokenizing, on the fake engine."""
 
 import pandas as pd
 import pytest
@@ -33,7 +33,17 @@ def test_one_text_gives_one_list_and_back(remote):
     assert remote.detokenize([[97, 98], [99]]) == ["ab", "c"]
 
 
+def test_a_recording_is_a_path_or_bytes(remote, tmp_path):
+    (path := tmp_path / "a.wav").write_bytes(b"12345")
+    assert remote.transcribe(str(path), language="de", max_tokens=9) == "5 de 9"
+    assert remote.transcribe([path, b"123"]) == ["5 None None", "3 None None"]
+    with pytest.raises(InvalidRequest, match=r"b\.wav cannot be read") as raised:
+        remote.transcribe([path, tmp_path / "b.wav"])
+    assert "position 1" in raised.value.__notes__[0]
+
+
 async def test_the_async_twins(remote):
+    assert await remote.async_transcribe(b"12") == "2 None None"
     assert await remote.async_embed(["ab"]) == [[1, 2]]
     assert await remote.async_rerank("a", ["b", "a"]) == [0, 1]
     assert await remote.async_detokenize(await remote.async_tokenize("ab")) == "ab"
@@ -53,6 +63,8 @@ def test_the_text_at_fault_is_named_by_its_position(remote):
         ("embed", [None], {}, "texts must be a list"),
         ("embed", ["a"], {"dimension": 1}, "nearest known name is dimensions"),
         ("rerank", ["", ["a"]], {}, "query must be a text"),
+        ("transcribe", [[0.5, 0.1]], {}, r"audio\[0\] must be a path or a file's bytes"),
+        ("transcribe", [b"1"], {"stop": "."}, "stop"),
         ("detokenize", ["abc"], {}, "must be a list of token ids"),
     ],
 )

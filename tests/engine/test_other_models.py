@@ -78,6 +78,9 @@ def test_transcription():
     with serve(MODEL_NAME="openai/whisper-tiny") as server:
         text = route(server, path, **body, cache_salt="mine")["text"]
         assert "today" in text.lower()
+        with Generator.connect(server.url) as llm:
+            assert llm.transcribe([speech, speech.read_bytes()], language="en") == [text] * 2
+            assert len(llm.transcribe(speech, language="en", max_tokens=2)) < len(text)
         with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
             upload = body | {"file": speech, "model": "openai/whisper-tiny"}
             assert client.audio.transcriptions.create(**upload).text == text
@@ -163,6 +166,13 @@ def test_images_and_where_they_may_come_from(media_host, tmp_path):
         assert media_cache_hits(server) == hits + 1
         body = route(server, "/v1/chat/completions", **asking_about(f"http://127.0.0.1:{port}/a"))
         assert "blue" in body["choices"][0]["message"]["content"].lower()
+
+        with Generator.connect(server.url) as llm:
+            question = "What color is this image? Answer in one word."
+            given = [tmp_path / "red.png", png("green"), Image.new("RGB", (64, 64), "yellow")]
+            chats = [[{"role": "user", "content": [image, question]}] for image in given]
+            samples = llm.chat(chats, temperature=0, max_tokens=4)
+        assert [sample.text.lower().strip(" .") for (sample,) in samples] == colours[1:4]
 
         named = {"uuid": "photo-1"}
         assert texts(run(server, asking_about(inline("red"), **named))) == texts(answers[0])

@@ -6,7 +6,8 @@ raises a server error after it, `die` breaks the engine, and `wide` makes each t
 `json` an unstreamed answer is `{"words": COUNT, "last": WORD}`, cut off below four tokens.
 
 With `FAKE_POOLING` set it also embeds a text, as its counts of words and characters, and scores a
-document by the words that it shares with the query. To `/tokenize`, a character is a token.
+document by the words that it shares with the query. To `/tokenize`, a character is a token. A
+recording's text is its size, its language and its token limit.
 """
 
 import asyncio
@@ -60,6 +61,9 @@ POOLING = replace(
         **FACTS.routes,
         "/v1/embeddings": frozenset({"model", "input", "encoding_format", "dimensions"}),
         "/v1/rerank": frozenset({"model", "query", "documents"}),
+        "/v1/audio/transcriptions": frozenset(
+            {"model", "file", "language", "max_completion_tokens"}
+        ),
         "/tokenize": frozenset({"model", "prompt"}),
         "/detokenize": frozenset({"model", "tokens"}),
     },
@@ -179,6 +183,10 @@ class FakeEngine:
     async def _pool(self, route, body):
         if route == "/tokenize":
             return {"tokens": list(map(ord, body["prompt"]))}
+        if route in routes.AUDIO:
+            size = len(base64.b64decode(body["file"].rpartition(",")[2]))
+            text = f"{size} {body.get('language')} {body.get('max_completion_tokens')}"
+            return {"text": text, "usage": {"type": "duration", "seconds": 1}}
         if route == "/detokenize":
             return {"prompt": "".join(map(chr, body["tokens"]))}
         given = body.get("documents") or body["input"]

@@ -53,7 +53,7 @@ async def answer_group(
             jobs[at] = defaults.job(row)
         except InvalidRequest as error:
             answers[at] = Answer(error=error)
-    native = [at for at in jobs if not rows[at].is_request]
+    native = [at for at in jobs if not (rows[at].is_request or "audio" in rows[at].fields)]
 
     def report(number: int, answer: Answer) -> None:
         answers[native[number]] = answer
@@ -64,6 +64,8 @@ async def answer_group(
             answers[at] = (
                 Answer(error=output) if isinstance(output, PodllmError) else Answer(output)
             )
+        elif "audio" in rows[at].fields:
+            answers[at] = await _transcribe(connection, rows[at], jobs[at])
         else:
             answers[at] = await _follow_up(connection, rows[at], jobs[at], answers[at], defaults)
 
@@ -72,7 +74,7 @@ async def answer_group(
     else:
         texts = [rows[at].input for at in native]
         await connection.send(routes.EMBED.packs(texts, defaults.embedding), report)
-    await asyncio.gather(*(finish(at) for at in jobs if rows[at].is_request or rows[at].follow_ups))
+    await asyncio.gather(*(finish(at) for at in jobs if at not in native or rows[at].follow_ups))
     errors = [answer.error for answer in answers.values() if answer.error]
     await _raise_if_all_jobs_fail(connection, errors, defaults)
     embeds = defaults.embedding is not None
@@ -101,6 +103,15 @@ async def loads_adapter(connection: Connection, name: str) -> bool:
     if isinstance(output, PodllmError) and output.code != 404:
         raise output
     return not isinstance(output, PodllmError)
+
+
+async def _transcribe(connection: Connection, row: Row, options: dict[str, Any]) -> Answer:
+    answers: dict[int, Answer] = {}
+    packs = routes.TRANSCRIBE.packs([row.fields["audio"]], options)
+    await connection.send(packs, answers.__setitem__)
+    # The route counts no tokens, and does not say why it stopped.
+    choices = [{"text": text, "finish_reason": None} for text in answers[0].choices]
+    return Answer(choices, error=answers[0].error)
 
 
 async def _follow_up(

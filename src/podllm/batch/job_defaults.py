@@ -6,6 +6,7 @@ from typing import Any
 
 from podllm.batch.reading.records import Row
 from podllm.client.packing import sampling_of
+from podllm.client.routes import TRANSCRIBE
 from podllm.client.sampling_params import not_overridden
 from podllm.client.schema import Schema
 from podllm.errors import InvalidRequest
@@ -34,6 +35,10 @@ class JobDefaults:
         if self.embedding is not None and (own := sorted(row.fields.keys() - {"prompt"})):
             cause = f"{own[0]} is an option, which --embed cannot apply to one row"
             raise InvalidRequest(f"{row.place}: {cause}. Use --column to keep it.")
+        if "audio" in row.fields:
+            return self._transcription_options(row)
+        if "language" in self.fields:
+            raise InvalidRequest(f"{row.place}: --language applies only to audio with no prompt.")
         job = self.native_job(row.fields)
         if row.follow_ups and ((asked := sampling_of(job)).n > 1 or not asked.detokenize):
             raise InvalidRequest("A row of several turns needs n of 1, and detokenize.", "n")
@@ -43,6 +48,13 @@ class JobDefaults:
         job = {**self.fields, **_given(row_fields)}
         own = _given(OBJECT.read("sampling_params", job.get("sampling_params") or {}))
         return {**job, "sampling_params": not_overridden(self.sampling, [*job, *own]) | own}
+
+    def _transcription_options(self, row: Row) -> dict[str, Any]:
+        job = self.native_job(row.fields)
+        options = job.pop("sampling_params") | job | _given({"schema": self.schema})
+        if others := sorted(options.keys() - {*TRANSCRIBE.options, "model", "audio"}):
+            raise InvalidRequest(f"{', '.join(others)} cannot be applied to a transcription.")
+        return {name: value for name, value in options.items() if name != "audio"}
 
     def request_job(self, request: Mapping[str, Any]) -> dict[str, Any]:
         route = request["route"]

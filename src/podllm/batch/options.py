@@ -39,12 +39,12 @@ def _to_encoding(name: Any) -> str:
 
 _OWN = {
     **dict.fromkeys(("input", "output", "model", "endpoint", "api_key"), TEXT),
-    **dict.fromkeys(("column", "template", "system", "wrap"), TEXT),
+    **dict.fromkeys(("column", "template", "system", "wrap", "language"), TEXT),
     **dict.fromkeys(("batch_size", "window", "instances", "limit", "dimensions"), whole(1)),
     **dict.fromkeys(("overwrite", "embed", "dry_run", "retry_failed"), FLAG),
     "encoding": Cast("the name of a text encoding, such as cp1250", _to_encoding),
 }
-_FOR_GENERATING = {*SAMPLING_NAMES, *JOB_OPTIONS, "system", "schema"} - {*EMBED.options}
+_FOR_GENERATING = {*SAMPLING_NAMES, *JOB_OPTIONS, "system", "schema", "language"} - {*EMBED.options}
 _USAGE = "podllm batch INPUT --output FILE, or podllm batch CONFIG.json"
 
 
@@ -166,6 +166,7 @@ def _build_options(sourced: dict[str, tuple[Any, str]], environ: Mapping[str, st
         for name in JOB_OPTIONS
         if name in given
     }
+    fields |= {"language": own.pop("language")} if "language" in own else {}
     for name in given:
         if meant := one_edit_away(name, sorted({*_OWN, "schema", *JOB_OPTIONS, *SAMPLING_NAMES})):
             raise InvalidRequest(f"There is no option {name}. Did you mean {meant}?")

@@ -40,7 +40,7 @@ def to_result(row: Row, job: dict[str, Any], answer: Answer, embeds: bool) -> Re
 
 
 def _generated_fields(job: dict[str, Any], answer: Answer) -> dict[str, Any]:
-    choices, asked = answer.choices, {**job, **job["sampling_params"]}
+    choices, asked = answer.choices, {**job, **job.get("sampling_params", {})}
     decoded = FLAG.read("detokenize", asked.get("detokenize", True))
     with_token_ids = FLAG.read("return_token_ids", asked.get("return_token_ids", False))
     fields = {

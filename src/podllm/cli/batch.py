@@ -47,6 +47,7 @@ def batch(
         list[str] | None, _option("Your own logic around every job.", "MODULE:FUNCTION")
     ] = None,
     embed: Annotated[bool, _switch("--embed", "Write an embedding per row.")] = False,
+    language: Annotated[str | None, _option("The language of audio, such as en.", "CODE")] = None,
     limit: Annotated[int | None, _option("Use only the first rows.", "N")] = None,
     dry_run: Annotated[
         bool, _switch("--dry-run", "Show an example, the options and the counts.")

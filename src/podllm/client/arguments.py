@@ -1,7 +1,9 @@
 """Reads what a Generator is given into engine options and native job inputs."""
 
+import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from podllm.client import routes
@@ -114,6 +116,18 @@ class RouteRequest:
                 message = f"{name}[{position}] must be {wanted}, got {show(item)}."
                 raise InvalidRequest(message, name)
         return cls(route, items, options, _take_timeout(options), single and bool(part))
+
+    @classmethod
+    def of_audio(cls, given: Any, options: Mapping[str, Any]) -> Self:
+        options = _known(options, {*routes.TRANSCRIBE.options, "model", "timeout"})
+        single = isinstance(given, str | os.PathLike | bytes)
+        items = [given] if single else _as_list("audio", given, None)[0]
+        for position, item in enumerate(items):
+            if not isinstance(item, str | os.PathLike | bytes):
+                message = f"audio[{position}] must be a path or a file's bytes, got {show(item)}."
+                raise InvalidRequest(message, "audio")
+        items = [item if isinstance(item, bytes) else Path(item).expanduser() for item in items]
+        return cls(routes.TRANSCRIBE, items, options, _take_timeout(options), single)
 
 
 def _known(given: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ Prompts = Prompt | abc.Iterable[Prompt]
 Conversation = abc.Sequence[abc.Mapping[str, Any]]
 Conversations = Conversation | abc.Iterable[Conversation]
 Texts = str | abc.Iterable[str]
+Audio = str | os.PathLike[str] | bytes
 OnError = Literal["raise", "return"]
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -134,6 +135,11 @@ class Generator:
         return self._calls.ask(request)
 
     @_blocking
+    def transcribe(self, audio: Audio | abc.Iterable[Audio], **options: Any) -> _Work[Any]:
+        """Return the text of a recording, given as a path or as bytes, or of each of many."""
+        return self._calls.ask(RouteRequest.of_audio(audio, options))
+
+    @_blocking
     def tokenize(self, texts: Texts | Conversations, **options: Any) -> _Work[Any]:
         """Return the ids that the model sees for a text or a conversation, or for each of many."""
         return self._calls.ask(RouteRequest.read(TOKENIZE, "texts", texts, options))
@@ -147,6 +153,7 @@ class Generator:
     async_chat = _awaitable(chat)
     async_embed = _awaitable(embed)
     async_rerank = _awaitable(rerank)
+    async_transcribe = _awaitable(transcribe)
     async_tokenize = _awaitable(tokenize)
     async_detokenize = _awaitable(detokenize)
 

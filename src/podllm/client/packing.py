@@ -1,9 +1,11 @@
 """Packs rows, each one prompt with its options, into jobs that an endpoint can answer whole."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+from podllm.client.media import inline_media, inlined_size
 from podllm.client.results import Answer, read_answers, read_chat_answer
 from podllm.client.schema import Schema
 from podllm.errors import InvalidRequest
@@ -63,7 +65,7 @@ class _Packer:
         self._prompt_weight = 1 if listed is None else 10 + listed * _ALTERNATIVE_BYTES // 3
 
     def add(self, position: int, prompt: Any) -> None:
-        size = self._output_bytes + self._prompt_weight * len(encode(prompt))
+        size = self._output_bytes + self._prompt_weight * _size(prompt)
         last = self.packs[-1]
         if last.rows and (len(last.rows) == self._most_rows or self._bytes + size > _BYTES_PER_JOB):
             self.packs.append(replace(last, rows=[]))
@@ -101,8 +103,27 @@ def pack_rows(
 
 
 def encode(value: Any) -> bytes:
+    with _as_json():
+        try:
+            return strict_json.dumps(value)
+        except TypeError:
+            return strict_json.dumps(inline_media(value))
+
+
+def _size(prompt: Any) -> int:
+    with _as_json():
+        try:
+            return len(strict_json.dumps(prompt))
+        except TypeError:
+            if not isinstance(prompt, list):
+                raise
+            return inlined_size(prompt)
+
+
+@contextmanager
+def _as_json() -> Iterator[None]:
     try:
-        return strict_json.dumps(value)
+        yield
     except (TypeError, RecursionError) as error:
         raise InvalidRequest(f"The request cannot be sent as JSON: {error}.") from None
 

@@ -9,6 +9,8 @@ from typing import Any
 from podllm.client.packing import ROWS_PER_JOB, Pack
 from podllm.client.results import Answer, reading_body
 
+_BODY_NAMES = {"max_tokens": "max_completion_tokens"}
+
 
 @dataclass(frozen=True)
 class Route:
@@ -24,8 +26,9 @@ class Route:
 
     def packs(self, items: Sequence[Any], options: Mapping[str, Any]) -> Iterator[Pack]:
         def write(some: list[Any]) -> dict[str, Any]:
-            return {"route": self.path, "body": {**options, **self.write(some)}}
+            return {"route": self.path, "body": {**fields, **self.write(some)}}
 
+        fields = {_BODY_NAMES.get(name, name): value for name, value in options.items()}
         for start in range(0, len(items), self.items_per_job):
             rows = list(enumerate(items[start : start + self.items_per_job], start))
             yield Pack(write, self._answers, rows)
@@ -35,7 +38,7 @@ class Route:
             values = self.read(body)
             answers = [Answer([values[index]]) for index in range(count)]
             # A route counts only a pack's tokens, so they stand on its first item.
-            answers[0].usage["input"] = body["usage"]["total_tokens"] if "usage" in body else 0
+            answers[0].usage["input"] = (body.get("usage") or {}).get("total_tokens", 0)
         return answers
 
 
@@ -55,6 +58,16 @@ RERANK = Route(
     ("truncate_prompt_tokens", "cache_salt"),
     lambda documents: {"documents": documents},
     lambda body: {one["index"]: one["relevance_score"] for one in body["results"]},
+)
+TRANSCRIBE = Route(
+    "/v1/audio/transcriptions",
+    (
+        *("language", "prompt", "hotwords", "max_tokens", "temperature", "top_p", "top_k", "min_p"),
+        *("seed", "frequency_penalty", "presence_penalty", "repetition_penalty", "cache_salt"),
+    ),
+    lambda recordings: {"file": recordings[0]},
+    lambda body: {0: body["text"]},
+    items_per_job=1,
 )
 TOKENIZE = Route(
     "/tokenize",
