@@ -1,10 +1,12 @@
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,12 +18,16 @@ from huggingface_hub import hf_hub_download
 from builder.check_image import workers
 from builder.check_image.base import build_base
 from builder.check_image.containers import Buildah, ContainerTool, Docker
-from builder.tools import ROOT, get_uv, run
+from builder.tools import ROOT, get_uv, pins_file, run
+from podllm.deploy.choices import Choices
+from podllm.deploy.package import pinned
 from podllm.deploy.stock_image import start_command
 from podllm.system.signals import stop_as_ctrl_c
 from tests.support.environment import STAY_LOCAL
+from tests.support.git_host import GitHost, commit_all
 from tests.support.hub import TOKEN, Hub
 from tests.support.models import SMOL
+from tests.support.process import Process
 from tests.support.queue import Queue
 
 BASE, IMAGE, CHANGED_IMAGE = (f"podllm-check-{name}" for name in ("base", "image", "changed"))
@@ -29,6 +35,8 @@ MODEL = "stand-in/private-model"
 # In bfloat16, greedy text depends on what else is in the batch.
 SETTINGS = {**STAY_LOCAL, "DTYPE": "float32", "MAX_MODEL_LEN": 512}
 OWN_LOGIC = "# Added by the check, after the first build."
+COMMAND_BEGINS = "The command begins"
+INSTALL_SECONDS = 5
 
 
 def ok(what: str) -> None:
@@ -36,8 +44,7 @@ def ok(what: str) -> None:
 
 
 def check_builds(tool: ContainerTool, hub: Hub, scratch: Path) -> None:
-    context, secret = scratch / "context", scratch / "HF_TOKEN"
-    shutil.copytree(ROOT, context, ignore=shutil.ignore_patterns(".git", ".venv", ".tools"))
+    context, secret = copy_of_checkout(scratch / "context"), scratch / "HF_TOKEN"
     secret.write_text(TOKEN)
     arguments = {"BASE_IMAGE": BASE, "MODEL_NAME": MODEL, **hub.environment}
     tool.build(IMAGE, context, arguments, secret)
@@ -79,13 +86,48 @@ def check_baked_image(tool: ContainerTool, volume: Path) -> None:
 
 
 def check_stock_image(tool: ContainerTool, hub: Hub, volume: Path, scratch: Path) -> None:
-    with served_wheel(scratch / "wheel") as url, Queue() as queue:
-        model = {"MODEL_NAME": MODEL, "HF_TOKEN": TOKEN, **hub.environment}
-        variables = SETTINGS | model | queue.environment
-        with tool.running(BASE, variables, volume, start_command(url)) as container:
+    variables = SETTINGS | {"MODEL_NAME": MODEL, "HF_TOKEN": TOKEN, **hub.environment}
+    source = copy_of_checkout(scratch / "source")
+    commit_all(source)
+    with GitHost(source) as host, Queue() as queue:
+        url = pinned(Choices(name="check", package=f"git+{host.url}"), {}).package
+        with tool.running(BASE, variables | queue.environment, volume, timed(url)) as container:
+            check_install(container, "a git commit")
             workers.answers_jobs(container, queue)
             workers.finishes_its_job_and_leaves(tool, container, queue)
     ok("the start command of podllm deploy makes a worker of the base image")
+
+    balancer = variables | {"LOAD_BALANCER": "true", "PORT": 0}
+    with (
+        served_wheel(scratch / "wheel") as url,
+        tool.running(BASE, balancer, volume, timed(url)) as container,
+    ):
+        check_install(container, "a wheel")
+        workers.serves_as_load_balancer(container)
+        workers.leaves_cleanly(tool, container)
+    ok("it makes a load balancer of it too")
+
+
+def timed(package: str | None) -> list[str]:
+    """The start command, after a line that keeps the container tool's own time out of the count."""
+    return ["sh", "-c", f'echo {COMMAND_BEGINS}; exec "$@"', "sh", *start_command(package or "")]
+
+
+def check_install(container: Process, source: str) -> None:
+    container.wait_for(COMMAND_BEGINS)
+    began = time.monotonic()
+    container.wait_for(r"podllm \S+ is starting")
+    seconds = time.monotonic() - began
+    changes = set(re.findall(r"(?m)^ ([-+~] \S+)$", container.log))
+    pins = {f"+ {line.split()[0]}" for line in pins_file("gpu").read_text().splitlines()}
+    assert changes, f"uv listed no package:\n{container.log}"
+    assert changes <= pins, f"these are no additions at their pins: {changes - pins}"
+    assert seconds <= INSTALL_SECONDS, f"the install took {seconds:.1f} s:\n{container.log}"
+    ok(f"podllm runs from {source} after {seconds:.1f} s, with {len(changes)} packages added")
+
+
+def copy_of_checkout(folder: Path) -> Path:
+    return shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".git", ".venv", ".tools"))
 
 
 @contextmanager

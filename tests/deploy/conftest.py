@@ -3,6 +3,8 @@ import json
 import os
 import sys
 from dataclasses import dataclass
+from importlib.metadata import Distribution
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,8 +12,9 @@ from huggingface_hub import constants
 
 from podllm.cli import main
 from podllm.client import management
-from podllm.deploy import endpoints, worker_logs
+from podllm.deploy import endpoints, package, worker_logs
 from podllm.deploy.variables import is_setting
+from tests.support.git_host import GitHost, commit_all
 from tests.support.hub import hub_in_this_process
 from tests.support.model_configs import LLAMA_8B
 from tests.support.runpod_api import RunPod
@@ -19,6 +22,21 @@ from tests.support.runpod_api import RunPod
 # These are no URLs, so a command that is not pointed at the stand-in fails before it dials.
 NO_PLATFORM = dict.fromkeys(("RUNPOD_API_BASE_URL", "RUNPOD_ENDPOINT_BASE_URL"), "nowhere")
 NO_PLATFORM["RUNPOD_API_KEY"] = ""
+SMALL_PODLLM = {
+    "pyproject.toml": """\
+[project]
+version = "7"
+dependencies = ["runpod>=1"]
+entry-points."vllm.general_plugins".hide = "podllm:run"
+""",
+    "builder/requirements-gpu.txt": "runpod==1.12.0",
+    "src/podllm/__init__.py": """\
+from importlib.metadata import distribution, version
+def run():
+    (plugin,) = distribution("podllm").entry_points.select(group="vllm.general_plugins")
+    print(f"podllm {version('podllm')} runs, with the plugin {plugin.value}")
+""",
+}
 
 
 @dataclass
@@ -46,6 +64,25 @@ def isolated(monkeypatch, tmp_path):
     kept = {name: value for name, value in os.environ.items() if not is_setting(name)}
     with mock.patch.dict(os.environ, kept | NO_PLATFORM, clear=True):
         yield
+
+
+@pytest.fixture(autouse=True)
+def came_from(monkeypatch, tmp_path):
+    """Writes podllm's direct_url.json. It has none at first, so no real remote is dialled."""
+    own = SimpleNamespace(distribution=lambda _: Distribution.at(tmp_path))
+    monkeypatch.setattr(package, "metadata", own)
+    return lambda **origin: (tmp_path / "direct_url.json").write_text(json.dumps(origin))
+
+
+@pytest.fixture
+def git_host(tmp_path):
+    """Has one `commit`, of a podllm that only prints its version."""
+    with GitHost(tmp_path / "repository") as host:
+        for name, text in SMALL_PODLLM.items():
+            (host.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (host.folder / name).write_text(text)
+        host.commit = commit_all(host.folder)
+        yield host
 
 
 @pytest.fixture

@@ -154,7 +154,7 @@ def test_an_update_revives_an_endpoint_made_elsewhere(deploy, podllm, runpod):
 def test_an_update_to_a_stock_image_keeps_older_hosts_out(deploy, runpod, image, before, after):
     rules = ("minCudaVersion", "allowedCudaVersions")
     runpod.add("chat", gpu=dict(zip(rules, before, strict=True)))
-    assert deploy(f"--image {image} --package git+https://example.test/podllm").code == 0
+    assert deploy(f"--image {image} --package https://example.test/podllm.whl").code == 0
     assert tuple(runpod.only.config["gpu"][rule] for rule in rules) == after
 
 

@@ -70,7 +70,7 @@ def test_check_shows_a_difference_and_a_deploy_removes_it(from_file, podllm, run
         "--gpu AMPERE_48,AMPERE_24 --gpus 2 --disk 25 --max-workers 0 --flashboot off",
         f"--load-balancer --volume {VOLUME} --registry login1 --min-workers 1 --job-timeout 90",
         "--load-balancer --env PORT=8080",
-        "--requests-per-worker 7 --context 2048 --package git+https://example.test/podllm@v1",
+        "--requests-per-worker 7 --context 2048 --package https://example.test/v1.tar.gz",
     ],
 )
 def test_an_exported_file_passes_the_check_and_makes_a_copy(
@@ -86,7 +86,7 @@ def test_an_exported_file_passes_the_check_and_makes_a_copy(
 
 def test_an_exported_file_holds_no_secret(deploy, from_file, podllm, runpod):
     secrets = {"HF_TOKEN": "s3cret-1", "DSN": "s3cret-2", "VLLM_EXTRA_ARGS": "--api-key s3cret-3"}
-    package, reference = "git+https://me:s3cret-4@example.test/podllm", "{{ RUNPOD_SECRET_own }}"
+    package, reference = "https://me:s3cret-4@example.test/v1.tar.gz", "{{ RUNPOD_SECRET_own }}"
     deploy(f"--package {package}")
     runpod.only.config["env"] |= secrets | {"OWN_TOKEN": reference}
     exported = podllm("export ep1").out

@@ -7,7 +7,9 @@ from tests.support.model_configs import LLAMA_8B
 PAGE = "docs/guides/deploy.md"
 
 
-def test_the_guide_takes_an_endpoint_from_its_plan_to_its_deletion(podllm, publish, runpod, capsys):
+def test_the_guide_takes_an_endpoint_from_its_plan_to_its_deletion(
+    podllm, publish, runpod, git_host, came_from, capsys
+):
     def follow(block):
         """Type each podllm command, agree to its question, and return what they print."""
         lines = block.replace("\\\n", "").splitlines()
@@ -17,6 +19,7 @@ def test_the_guide_takes_an_endpoint_from_its_plan_to_its_deletion(podllm, publi
         return "".join(ended.out for ended in results)
 
     publish(LLAMA_8B, 16, "Qwen/Qwen3-8B")
+    came_from(url=git_host.url, vcs_info={"commit_id": git_host.commit})
     plan, create, inspect, export, update, end = code_blocks(PAGE, "sh")
 
     assert "Recommended: 1 x" in follow(plan)

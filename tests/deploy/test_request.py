@@ -160,8 +160,8 @@ def test_a_secret_of_runpods_is_sent_while_this_machine_uses_its_own_token(deplo
 @pytest.mark.parametrize(
     "package",
     [
-        "git+https://s3cret-1@example.test/podllm",
-        "git+https://me:s3cret-2@example.test/podllm",
+        "https://s3cret-1@example.test/v1.tar.gz",
+        "https://me:s3cret-2@example.test/v1.zip",
         f"{WHEEL}?sig=s3cret-3",
     ],
 )

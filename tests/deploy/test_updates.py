@@ -21,7 +21,7 @@ from tests.support.process import READY
 from tests.support.runpod_api import KEY, VOLUME, Fault
 
 REFERENCE = "{{ RUNPOD_SECRET_hf }}"
-PACKAGE = "git+https://example.test/podllm"
+PACKAGE = "https://example.test/podllm"
 OLDER_IMAGE = "vllm/vllm-openai:v0.32.0"
 WAIT = "--wait 200"
 BROKEN = "--env FAKE_LOAD_ERROR=The-cache-does-not-fit"
@@ -99,11 +99,11 @@ def test_the_image_and_the_package_each_keep_the_other(deploy, update, runpod):
         assert update(line).code == 0
         return runpod.only.config["image"], package_in(runpod.only.config["args"])
 
-    deploy(f"--image {IMAGE} --package {PACKAGE}@v1")
-    assert container(f"--image {OLDER_IMAGE}") == (OLDER_IMAGE, f"{PACKAGE}@v1")
-    assert container(f"--package {PACKAGE}@v2") == (OLDER_IMAGE, f"{PACKAGE}@v2")
+    deploy(f"--image {IMAGE} --package {PACKAGE}/v1.zip")
+    assert container(f"--image {OLDER_IMAGE}") == (OLDER_IMAGE, f"{PACKAGE}/v1.zip")
+    assert container(f"--package {PACKAGE}/v2.zip") == (OLDER_IMAGE, f"{PACKAGE}/v2.zip")
     assert container("--image org/podllm:2") == ("org/podllm:2", None)  # It has its own handler.
-    assert container(f"--package {PACKAGE}@v3") == (IMAGE, f"{PACKAGE}@v3")
+    assert container(f"--package {PACKAGE}/v3.zip") == (IMAGE, f"{PACKAGE}/v3.zip")
 
 
 def test_a_dry_run_previews_an_update_and_a_lost_name(deploy, update, publish, runpod):

@@ -11,7 +11,7 @@ import pytest
 
 from podllm.client.management import Api
 from podllm.deploy import worker_logs
-from podllm.deploy.stock_image import INSTALL_FAILED
+from podllm.deploy.stock_start import INSTALL_FAILED
 from tests.support.runpod_api import FAKE_HANDLER, Fault
 
 WAIT = "--wait 200"

@@ -39,7 +39,7 @@ def deploy(
     ] = None,
     image: Annotated[str | None, _container("Built from podllm's Dockerfile.", "IMAGE")] = None,
     package: Annotated[
-        str | None, _container("podllm's wheel or git URL, for vLLM's stock image.", "URL")
+        str | None, _container("A wheel, archive or git URL; by default this podllm's.", "URL")
     ] = None,
     registry: Annotated[str | None, _container("A registry login stored at RunPod.", "ID")] = None,
     gpu: Annotated[
@@ -89,7 +89,7 @@ def deploy(
 
     A file is the whole endpoint. Flags change only what they name. A failed update is undone.
 
-    Example: podllm deploy Qwen/Qwen3-8B --name chat --image YOUR_NAME/podllm:0.1.0
+    Example: podllm deploy Qwen/Qwen3-8B --name chat
     """
     from podllm.config import Findings
     from podllm.deploy import deployment

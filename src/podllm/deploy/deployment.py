@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from podllm.client import lookup
 from podllm.client.management import Api, Json, has_account
 from podllm.config import Findings
-from podllm.deploy import endpoints
+from podllm.deploy import endpoints, package
 from podllm.deploy.choices import Choices
 from podllm.deploy.describe import snippets
 from podllm.deploy.first_answer import StartWatch
@@ -28,6 +28,7 @@ def prepare(
 
     existing = asyncio.run(find()) if needs_key or has_account(environ) else {}
     lookup.hide_secrets_in(existing.get("env"))
+    choices = package.pinned(choices, existing)
     catalog = asyncio.run(read_catalog(environ, findings, choices.image or existing.get("image")))
     return propose(choices, existing, environ, catalog, findings)
 

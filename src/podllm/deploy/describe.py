@@ -8,7 +8,7 @@ from podllm.client.management import Json
 from podllm.client.target import Target
 from podllm.deploy.pools import Catalog
 from podllm.deploy.request import FLASHBOOT_WORDS
-from podllm.deploy.stock_image import URL_SECRETS, package_in
+from podllm.deploy.stock_image import package_in, shown
 from podllm.deploy.variables import is_shown
 from podllm.system.logs import HIDDEN
 
@@ -53,7 +53,7 @@ def facts(endpoint: Json) -> dict[str, str]:
 
 def _command(args: str | None) -> str | None:
     if package := package_in(args):
-        return f"install podllm @ {URL_SECRETS.sub(HIDDEN, package)}"
+        return f"install podllm @ {shown(package)}"
     return args and "its own"
 
 

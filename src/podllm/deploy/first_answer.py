@@ -12,7 +12,7 @@ from podllm.client.packing import encode
 from podllm.client.target import Target
 from podllm.client.transport import Transport
 from podllm.deploy import endpoints, worker_logs
-from podllm.deploy.stock_image import INSTALL_FAILED
+from podllm.deploy.stock_start import INSTALL_FAILED
 from podllm.errors import InvalidRequest, PodllmError, ServerError, StartupError, read_error
 from podllm.system.tasks import task_group
 
