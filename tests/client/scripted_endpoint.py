@@ -15,7 +15,6 @@ from aiohttp import web
 from podllm.client import connect, rate_limits
 
 WORKER = "X-Runpod-Worker-Id"
-OPEN = ("IN_QUEUE", "IN_PROGRESS")
 # Calls in 10 s, and at once.
 LIMITS = {"run": (1000, 200), "cancel": (100, 20)}
 LIMITS |= dict.fromkeys(("status", "stream", "openai"), (2000, 400))
@@ -120,10 +119,7 @@ class ScriptedEndpoint:
         if route == "run":
             await self.may_answer_run.wait()
         if route == "status-sync":
-            # Tests change a job's fate with no signal.
-            ends = time.monotonic() + int(request.query["wait"]) / 1000
-            while self.jobs[job_id]["status"] in OPEN and time.monotonic() < ends:
-                await asyncio.sleep(0.2)
+            await asyncio.sleep(int(request.query["wait"]) / 1000)  # Even on a job that has ended.
             answer = {"id": job_id, **self.jobs[job_id]}
         return web.json_response(answer)
 

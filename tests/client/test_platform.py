@@ -31,6 +31,7 @@ def short_window(monkeypatch):
 @pytest.fixture
 def old_jobs(monkeypatch):
     monkeypatch.setattr("podllm.client.job.LONG_POLL_AFTER", 0)
+    monkeypatch.setattr("podllm.client.job._HOLD_MS", 50)
 
 
 async def open_jobs(endpoint, count):

@@ -53,6 +53,17 @@ def sdks():
     return record("sdk")
 
 
+def test_more_slots_than_a_heartbeat_is_known_to_bear_are_given_with_a_warning():
+    with (
+        Queue() as queue,
+        Process(*FAKE, "handler", MAX_CONCURRENCY=301, **queue.environment) as worker,
+    ):
+        worker.wait_for("MAX_CONCURRENCY is over 300")
+        queue.wait_until(lambda: queue.calls("take"))
+        assert queue.calls("take")[0].query["batch_size"] == "301"
+        worker.popen.kill()
+
+
 def described(request, *, without=()):
     headers = {
         name: value

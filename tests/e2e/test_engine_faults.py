@@ -47,6 +47,11 @@ def started(model, until=READY, **variables):
             yield queue, worker
 
 
+def openai_stream(tokens):
+    body = {**ENDLESS, "max_tokens": tokens, "stream": True}
+    return {"openai_route": "/v1/completions", "openai_input": body}
+
+
 def run_endless_jobs(queue):
     jobs = queue.submit_all(ENDLESS_JOBS)
     queue.wait_until(lambda: jobs[0].chunk_uploads and all(job.taken_at for job in jobs))
@@ -111,6 +116,24 @@ class TestAnEngineWithOneSlot:
         queue, _ = running
         queue.inject("stream", Fault(delay=STALL_SECONDS + 1))
         assert queue.submit({**SHORT, "stream": True}).wait().status == "COMPLETED"
+
+    def test_a_stream_outlasts_a_freeze_of_all_processes(self, running):
+        queue, worker = running
+        job = queue.submit(openai_stream(300))
+        queue.wait_until(lambda: job.chunk_uploads)
+        with worker.frozen(min(STALL_SECONDS, 3) + 0.5):
+            queue.drop_connections(silently=True)
+        assert job.wait().chunks == job.output
+        assert queue.submit(SHORT).wait(60).status == "COMPLETED"
+
+    def test_a_lost_reply_fails_an_openai_stream_and_not_its_result(self, running):
+        queue, _ = running
+        queue.inject("stream", Fault(accepted=True, reset=True))
+        job = queue.submit(openai_stream(20)).wait()
+        first, last = job.chunks
+        assert first == job.output[0]
+        assert last.startswith('data: {"error"')
+        assert job.output[-1].endswith("data: [DONE]\n\n")
 
     def test_a_freeze_fails_the_running_jobs_and_burns_no_queued_one(self, running):
         queue, worker = running

@@ -60,12 +60,21 @@ def test_a_load_balancer_sees_loading_then_ready_then_dead(tmp_path):
 
 
 def test_a_load_balancers_callers_get_the_cause_of_a_failed_start():
-    with load_balancer(*FAKE_HANDLER, MAX_CONCURRENCY="many") as (_, http, health):
+    with load_balancer(*FAKE_HANDLER, MAX_CONCURRENCY="many") as (server, http, health):
+        server.wait_for("answered with this error for 10 s")
         response = http.post("/v1/completions", json={"prompt": "Hi"})
         assert response.status_code == health.get("/ping").status_code == 503
         assert response.json()["error"]["type"] == "startup_error"
         assert "MAX_CONCURRENCY" in response.json()["error"]["message"]
         assert "MAX_CONCURRENCY" in http.post("/runsync", json=job("Hi")).json()["error"]
+
+
+def test_a_load_balancers_worker_that_cannot_start_exits():
+    program = (
+        "import podllm; from podllm.start import boot; boot._UNHEALTHY_SECONDS = 0; podllm.run()"
+    )
+    with Process("-c", program, LOAD_BALANCER="true", PORT=0, MAX_CONCURRENCY="many") as server:
+        assert server.wait(60) == 2
 
 
 @pytest.mark.engine

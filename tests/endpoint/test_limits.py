@@ -1,5 +1,6 @@
 import asyncio
 import json
+import time
 
 import aiohttp
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from podllm.endpoint.control import Command
 from podllm.endpoint.queue.limits import Limits
 from podllm.errors import InvalidRequest, ServerError
+from podllm.system import freezes
 from tests.endpoint.rig import open_rig
 
 
@@ -50,13 +52,40 @@ async def test_a_full_queue_says_when_to_try_again():
         await rig.submit()
 
 
-async def test_kept_results_fill_the_memory_bound_and_are_not_dropped_for_room():
+async def test_unread_results_fill_the_memory_bound_and_are_not_dropped_for_room():
     async with open_rig(Limits(held_bytes=100_000, linger=0)) as rig:
         job = await rig.start_job()
         await rig.worker.finish(job, ["x" * 100_000])
         async with rig.http.post("/run", json={"input": {}}) as response:
             assert (response.status, response.headers["Retry-After"]) == (429, "10")
         assert (await rig.ended(job["id"]))["output"] == ["x" * 100_000]
+
+
+@pytest.mark.parametrize("route", ["status", "stream"])
+async def test_results_that_were_read_make_room_oldest_first(route):
+    async with open_rig(Limits(held_bytes=700_000, linger=0)) as rig:
+        jobs = []
+        for number in range(20):
+            jobs.append(job := await rig.start_job())
+            await rig.worker.send(job, "x" * 100_000)
+            await rig.worker.finish(job, ["x" * 100_000])
+            for _ in range(2 if number else 0):
+                await rig.get(f"/{route}/{job['id']}")
+        unread, oldest, *_, newest = jobs
+        assert await rig.status_of(f"/status/{oldest['id']}") == 404
+        for job in (unread, newest):
+            assert (await rig.ended(job["id"]))["output"] == ["x" * 100_000]
+
+
+async def test_a_freeze_counts_towards_no_timeout_or_expiry(monkeypatch):
+    monkeypatch.setattr(freezes, "_SHORTEST_FREEZE", 0.5)
+    async with open_rig(Limits(execution_timeout=1, run_retention=1, linger=0)) as rig:
+        finished, running = await rig.start_job(), await rig.start_job()
+        await rig.worker.finish(finished, ["a"])
+        time.sleep(1.1)
+        await rig.worker.finish(running, ["a"])
+        for job in (finished, running):
+            assert (await rig.ended(job["id"]))["output"] == ["a"]
 
 
 async def test_a_result_expires_and_its_room_returns():

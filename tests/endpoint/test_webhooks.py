@@ -46,6 +46,16 @@ async def deliver(url, rule=LOOPBACK):
     await webhooks.finish(60)
 
 
+async def test_a_result_that_its_webhook_took_makes_room(receiver):
+    async with open_rig(Limits(held_bytes=100_000, linger=0)) as rig:
+        await rig.worker.finish(await rig.start_job(webhook=receiver.url), ["x" * 100_000])
+        status = 429
+        while status == 429:
+            async with rig.http.post("/run", json={"input": {}}) as response:
+                status = response.status
+        assert status == 200
+
+
 async def test_a_webhook_gets_what_status_says_however_the_job_ended(rig, receiver):
     jobs = [await rig.start_job(webhook=receiver.url) for _ in range(3)]
     await rig.worker.finish(jobs[0], ["done"])

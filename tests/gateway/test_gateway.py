@@ -6,6 +6,7 @@ import signal
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import anthropic
 import openai
@@ -92,6 +93,21 @@ def test_a_stream_equals_the_unstreamed_answer_whatever_the_queue_does(gateway, 
     assert job.status == "COMPLETED"
     assert len(job.chunks) - len(job.output) == (2 if fault is repeat_chunks else 0)
     assert "cancel" not in chat.calls
+
+
+@each_client
+def test_without_the_gateway_a_lost_reply_is_raised_and_no_text_repeats(runpod, chat, ask):
+    url = f"{runpod.environment['RUNPOD_ENDPOINT_BASE_URL']}/{chat.config['id']}/openai"
+    key = runpod.environment["RUNPOD_API_KEY"]
+    direct = SimpleNamespace(
+        openai=openai.OpenAI(base_url=f"{url}/v1", api_key=key),
+        anthropic=anthropic.Anthropic(base_url=url, auth_token=key),
+    )
+    chat.queue.inject("stream", LOST_REPLY)
+    raised = pytest.raises((openai.APIError, anthropic.APIError), match="could repeat text")
+    with direct.openai, direct.anthropic, raised:
+        ask(direct, "fake", "slow", 30, stream=True)
+    assert len(only_job(chat).wait().chunks) == 2
 
 
 def test_a_stream_is_live_after_a_repeat_and_a_disconnect_cancels_its_job(gateway, chat):

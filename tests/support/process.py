@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -72,6 +73,22 @@ class Process:
             return psutil.Process(self.pid).children(recursive=True)
         except psutil.NoSuchProcess:
             return []
+
+    @contextlib.contextmanager
+    def frozen(self, seconds):
+        """Stop the whole tree for `seconds`, as FlashBoot does, and then while the block runs."""
+        tree = [psutil.Process(self.pid), *self.descendants()]
+        self._signal(tree, signal.SIGSTOP)
+        try:
+            time.sleep(seconds)
+            yield
+        finally:
+            self._signal(tree, signal.SIGCONT)
+
+    def _signal(self, processes, number):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
     def engine(self):
         """Found by the log: whether vLLM can rename its process depends on the environment."""

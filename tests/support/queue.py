@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import re
 import threading
 import time
@@ -20,6 +21,8 @@ from yarl import URL
 Kind = Literal["take", "stream", "done", "stop", "ping"]
 API_KEY = "stand-in-worker-key"
 _ROUTE = re.compile("/v2/endpoint/(?P<call>[^/]+)/[^/]+(?:/(?P<job>[^/]+))?")
+LONGEST_URL = 16_000
+"""Cloudflare's limit, in front of the live queue."""
 _HANG = 300  # Seconds after which a wait counts as a hang.
 
 
@@ -36,6 +39,7 @@ class Request:
     at: float
     port: int
     """The worker's end of the connection."""
+    replied: bool = False
 
     @property
     def path(self) -> str:
@@ -137,6 +141,7 @@ class Queue:
         self.fault: Callable[[Request], Fault | None] = lambda request: None
         """Replace this to decide each request's fate, or use `inject`."""
         self._ping_ms = ping_ms
+        self._dead_sockets: list[int] = []
         self._injected: dict[Kind, deque[Fault]] = {}
         self._waiting: deque[Any] = deque()
         self._to_stop: deque[str] = deque()
@@ -155,6 +160,8 @@ class Queue:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+        for descriptor in self._dead_sockets:
+            os.close(descriptor)
 
     @property
     def environment(self) -> dict[str, str]:
@@ -188,6 +195,19 @@ class Queue:
         """The next requests of this kind get these faults, one each."""
         self._injected.setdefault(kind, deque()).extend(faults)
 
+    def drop_connections(self, *, silently: bool = False) -> None:
+        """Close every connection. `silently`, the worker is not told, and gets no reply on them."""
+
+        async def drop() -> None:
+            for connection in self._runner.server.connections:
+                if (transport := connection.transport) and not transport.is_closing():
+                    if silently:
+                        socket = transport.get_extra_info("socket")
+                        self._dead_sockets.append(os.dup(socket.fileno()))
+                    transport.abort()
+
+        asyncio.run_coroutine_threadsafe(drop(), self._loop).result()
+
     def calls(self, kind: Kind) -> list[Request]:
         return [request for request in self.requests if request.kind == kind]
 
@@ -195,6 +215,9 @@ class Queue:
         """The condition is looked at again whenever the queue changes."""
         with self._changed:
             assert self._changed.wait_for(condition, timeout), "the queue waited in vain"
+
+    def wait_until_replied(self, kind: Kind) -> None:
+        self.wait_until(lambda: all(request.replied for request in self.calls(kind)))
 
     def let_the_worker_settle(self) -> None:
         """For showing that something does not happen: wait for more polls on the stop channel."""
@@ -237,6 +260,8 @@ class Queue:
 
     async def _handle(self, call: web.BaseRequest) -> web.Response:
         port = call.get_extra_info("peername", ("", 0))[1]
+        if len(call.raw_path) > LONGEST_URL:
+            return web.Response(status=414)
         if not (route := _ROUTE.fullmatch(call.raw_path.partition("?")[0])):
             return web.Response(status=404)
         body = await call.content.read()
@@ -250,6 +275,9 @@ class Queue:
         self._notify()
         response = await (self._fail(call, request, fault) if fault else self._answer(request))
         await self._travel()
+        request.replied = True
+        if fault:
+            self._notify()
         return response
 
     async def _travel(self) -> None:

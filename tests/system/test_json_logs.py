@@ -66,6 +66,26 @@ def test_what_a_childs_native_code_prints_is_too():
     assert messages == ["from Python", "[hidden] \ufffd", "last words"]
 
 
+DEAD_RELAY = """
+import asyncio, os, psutil
+from podllm.system.json_logs import use_json_logs
+from podllm.system.log_relay import relaying_children
+from podllm.system.processes import replace_dead_children
+
+use_json_logs()
+with relaying_children():
+    (relay,) = psutil.Process().children()
+    relay.kill()
+    os.system("echo kept")
+asyncio.run(replace_dead_children())
+"""
+
+
+def test_a_dead_relay_is_replaced_and_its_successor_reads_on():
+    with Process("-c", DEAD_RELAY) as process:
+        process.wait_for('"message": "kept"', timeout=60)
+
+
 def test_a_test_inputs_output_stays_as_it_is():
     job = json.dumps({"prompt": "a", "max_tokens": 1})
     command = ("-m", "tests.support.fake_podllm", "handler", "--test_input", job)

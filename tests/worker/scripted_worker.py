@@ -14,7 +14,7 @@ import uvloop
 from podllm import worker
 from podllm.config import Config
 from podllm.errors import InvalidRequest, ServerError, StartupError
-from podllm.jobs.room import Room
+from podllm.jobs.room import Room, StepStats
 from podllm.jobs.service import Delivery, Reply
 from podllm.system.logs import configure_logging
 
@@ -25,7 +25,7 @@ class ScriptedService:
     def __init__(self, startup_error=None):
         self._startup_error = startup_error
         self._broken = asyncio.Event()
-        self.room = Room(BATCH_SIZE)
+        self.room = Room(int(os.environ.get("SCRIPTED_BATCH_SIZE", BATCH_SIZE)))
 
     async def start(self):
         pass
@@ -39,6 +39,8 @@ class ScriptedService:
 
     def reply(self, job):
         script = job.get("input") if isinstance(job.get("input"), dict) else {}
+        if script.get("breaks_the_handler"):
+            raise RuntimeError("A bug.")
         delivery = Delivery[script.get("delivery", "WHOLE")]
         chunks = self._chunks(job["id"], script.get("steps"))
         return Reply(chunks, delivery, lambda error: error.body(), {"input": 3, "output": 7})
@@ -70,6 +72,12 @@ class ScriptedService:
                 os.close(ctypes.PyDLL(None).open(value.encode(), os.O_RDONLY))
             case "break_engine":
                 self._broken.set()
+            case "break_the_stops":
+                worker.protocol.QueueClient.jobs_to_stop = None
+            case "fill_the_engine":  # With room for as many more.
+                with self.room.holding(1):
+                    self.room.on_step(StepStats(running=self.room.jobs))
+                    await asyncio.Event().wait()
             case "refuse":
                 raise InvalidRequest(value, "prompt")
             case "crash":

@@ -7,6 +7,11 @@ def do(name, value=None):
     return {"do": name, "value": value}
 
 
+def numbered(*texts):
+    """Chunks whose repeats a reader can drop."""
+    return [{"seq": seq, "text": text} for seq, text in enumerate(texts)]
+
+
 def streamed(*steps):
     return {"delivery": "STREAM", "steps": list(steps)}
 

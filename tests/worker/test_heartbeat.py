@@ -1,5 +1,6 @@
 import os
 import threading
+import uuid
 
 import pytest
 
@@ -48,6 +49,30 @@ def test_heartbeats_go_on_after_failures(queue, start_worker):
     job = queue.submit(whole(HANG))
     start_worker()
     queue.wait_until(lambda: len(queue.calls("ping")) > 3 and job.taken_at)
+    assert next_ping(queue) == {job.id}
+
+
+def test_a_full_worker_holds_no_more_jobs_than_a_heartbeat_can_name(queue, start_worker):
+    job_ids = [f"sync-{uuid.uuid4()}-u1" for _ in range(450)]  # RunPod's longest.
+    jobs = [queue.submit(whole(do("fill_the_engine")), job_id) for job_id in job_ids]
+    worker = start_worker(SCRIPTED_BATCH_SIZE=1024)
+    worker.wait_for("stops at 300 jobs")
+    assert next_ping(queue) == set(job_ids[:300])
+
+    queue.cancel(jobs[0])
+    worker.wait_for(f"Began {job_ids[300]}")
+    assert next_ping(queue) == set(job_ids[1:301])
+    assert queue.most_held == 300
+    assert worker.log.count("stops at 300 jobs") == 1
+
+
+def test_a_dead_heartbeat_is_replaced(queue, start_worker):
+    job = queue.submit(whole(HANG))
+    worker = start_worker()
+    worker.wait_for("Began")
+    (heartbeat,) = worker.descendants()
+    heartbeat.kill()
+    worker.wait_for("The heartbeat ended with code -9, and is started again")
     assert next_ping(queue) == {job.id}
 
 

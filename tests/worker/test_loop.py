@@ -111,6 +111,17 @@ def test_a_broken_engine_closes_the_open_poll_and_spares_a_finished_answer(queue
     assert queued.status == "IN_QUEUE"
 
 
+@pytest.mark.parametrize("bug", [{"breaks_the_handler": True}, whole(do("break_the_stops"))])
+def test_a_worker_whose_poll_raises_ends_its_jobs_and_exits(queue, start_worker, bug):
+    held = queue.submit(streamed("a", HANG))
+    worker = start_worker()
+    queue.wait_until(lambda: held.chunks)
+    queue.submit(bug)
+    assert worker.wait(60) != 0
+    assert "A task of the job loop failed" in worker.log
+    assert held.chunks == ["a", {"error": held.error}]
+
+
 def test_a_failed_start_tells_one_job_a_second_and_then_ends(queue, start_worker):
     jobs = queue.submit_all(streamed("a") for _ in range(10))
     worker = start_worker("loop.ANSWER_SECONDS=2.9", SCRIPTED_FAILURE="Set MODEL_NAME.")

@@ -6,8 +6,10 @@ from itertools import groupby
 import pytest
 
 from podllm.jobs.service import MAX_CHUNK_BYTES
+from podllm.worker import RunPodQueue, protocol
+from tests.support.ports import reserved_port
 from tests.support.queue import Fault
-from tests.worker.scripts import HANG, do, result_only, streamed, whole
+from tests.worker.scripts import HANG, do, numbered, result_only, streamed, whole
 
 PASSING_FAULTS = [
     *(Fault(status=status) for status in (408, 429, 500, 502, 503, 504)),
@@ -18,7 +20,8 @@ PASSING_FAULTS = [
 
 
 def test_every_result_and_chunk_arrives_in_order_through_passing_faults(queue, start_worker):
-    jobs = queue.submit_all(streamed("a", "b", "c") for _ in PASSING_FAULTS)
+    chunks = numbered("a", "b", "c")
+    jobs = queue.submit_all(streamed(*chunks) for _ in PASSING_FAULTS)
     faults = {job.id: fault for job, fault in zip(jobs, PASSING_FAULTS, strict=True)}
     failed_once = set()
 
@@ -31,17 +34,79 @@ def test_every_result_and_chunk_arrives_in_order_through_passing_faults(queue, s
     queue.fault = fail_each_upload_once
     start_worker("protocol.FIRST_SILENCE=0.5")
     for job in jobs:
-        assert job.wait().output == ["a", "b", "c"]
-        assert [chunk for chunk, _ in groupby(job.chunks)] == ["a", "b", "c"]
+        assert job.wait().output == chunks
+        assert [chunk for chunk, _ in groupby(job.chunks)] == chunks
     assert len(failed_once) == 4 * len(jobs)
 
 
-def test_a_chunk_whose_reply_was_lost_repeats_in_place(queue, start_worker):
-    queue.inject("stream", Fault(), Fault(reset=True, accepted=True))
-    job = queue.submit(streamed("a", "b", "c"))
+def fail_second_chunks(queue, faults):
+    """Give each job's fault, by its id, to the first upload of its chunk "b"."""
+    queue.fault = lambda request: (
+        faults.pop(request.job_id, None) if b'b"' in request.body else None
+    )
+
+
+def test_a_numbered_chunk_whose_reply_was_lost_repeats_in_place(queue, start_worker):
+    streams = [numbered("a", "b", "c"), ["id: 0\na", "id: 1\nb", "id: 2\nc"]]
+    jobs = queue.submit_all(streamed(*chunks) for chunks in streams)
+    fail_second_chunks(queue, {job.id: Fault(reset=True, accepted=True) for job in jobs})
     start_worker()
-    assert job.wait().output == ["a", "b", "c"]
-    assert job.chunks == ["a", "b", "b", "c"]
+    for job, (a, b, c) in zip(jobs, streams, strict=True):
+        assert job.wait().output == [a, b, c]
+        assert job.chunks == [a, b, b, c]
+
+
+def test_another_chunk_is_sent_again_only_if_it_was_surely_not_stored(queue, start_worker):
+    refusals = [Fault(status) for status in (408, 429, 503, 521)]
+    doubts = [
+        Fault(accepted=stored, **loss)
+        for stored in (False, True)
+        for loss in (
+            {"reset": True},
+            {"delay": 600},
+            *({"status": n} for n in (500, 502, 504, 524)),
+        )
+    ]
+    faults = {queue.submit(streamed("a", "b", "c")).id: one for one in refusals + doubts}
+    unstreamed = queue.submit(whole("b"))
+    fail_second_chunks(queue, faults | {unstreamed.id: Fault(reset=True, accepted=True)})
+    worker = start_worker("protocol.FIRST_SILENCE=0.5")
+    for job_id, fault in faults.items():
+        job = queue.jobs[job_id].wait()
+        assert job.output == ["a", "b", "c"]
+        *texts, last = job.chunks
+        if fault in refusals:
+            assert job.chunks == job.output
+        else:
+            assert texts == (["a", "b"] if fault.accepted else ["a"])
+            assert (last["error"]["type"], last["error"]["code"]) == ("server_error", 502)
+            worker.wait_for(f"job={job.id} outcome=completed .* stream_error=")
+    assert unstreamed.wait().output == ["b"]
+    assert unstreamed.chunks.count("b") == 1
+
+
+def test_a_job_fails_if_its_failed_stream_leaves_the_caller_nothing(queue, start_worker):
+    too_large, untold = queue.submit_all([streamed("b", do("text", 2000)), streamed("b", "c")])
+
+    def fault(request):
+        if request.kind == "stream" and b"error" not in request.body:
+            return Fault(reset=True)
+        return Fault(400) if (request.kind, request.job_id) == ("stream", untold.id) else None
+
+    queue.fault = fault
+    start_worker(MAX_RESULT_BYTES=1000)
+    assert too_large.wait().chunks == [{"error": too_large.error}]
+    assert untold.wait().status == too_large.status == "FAILED"
+
+
+async def test_a_chunk_that_found_no_connection_is_sent_again(monkeypatch):
+    monkeypatch.setattr(protocol, "UPLOAD_PATIENCE", 0.01)
+    with reserved_port() as port:
+        url = f"http://127.0.0.1:{port}/$ID"
+        client = protocol.QueueClient(RunPodQueue(url, url, url))
+        with pytest.raises(protocol.Undelivered, match="ClientConnectorError, after trying"):
+            await client.send_chunk("job", b"{}", may_repeat=False)
+        await client.close()
 
 
 def test_a_retry_waits_as_long_as_the_queue_asks(queue, start_worker):

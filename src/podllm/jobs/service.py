@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any, Protocol
 
 from podllm.errors import InvalidRequest, PodllmError, ServerError
+from podllm.jobs import sse
 from podllm.jobs.room import Room
 from podllm.system import strict_json
 
@@ -24,6 +25,13 @@ def encode_chunk(chunk: Any) -> bytes:
         return strict_json.dumps(chunk)
     except (TypeError, ValueError, RecursionError) as error:
         raise ServerError(f"The handler gave a chunk that has no JSON form: {error}") from None
+
+
+def is_numbered(chunk: Any) -> bool:
+    """Whether a reader can tell that this chunk is a repeat."""
+    if isinstance(chunk, str):
+        return sse.split_number(chunk)[0] is not None
+    return isinstance(chunk, dict) and "seq" in chunk
 
 
 def check_result_size(size: int, limit: int) -> None:

@@ -27,12 +27,12 @@ from podllm.system.json_logs import use_json_logs
 from podllm.system.logs import configure_logging, redact
 from podllm.system.signals import STOP_SIGNALS, Interruption, interrupted_by
 from podllm.worker import FitnessChecks, RunPodQueue, answer_with_error, work, work_under_sdk
-from podllm.worker.loop import ANSWER_SECONDS
+from podllm.worker.heartbeat import MOST_JOBS
 
 logger = logging.getLogger(__name__)
 
 _UNHEALTHY_SECONDS = 10.0
-"""How long a load balancer is shown a dead engine before the process exits."""
+"""How long a load balancer is shown a failure. It sends no caller here, and bills meanwhile."""
 
 
 class Stopped(Interruption):
@@ -90,6 +90,12 @@ class Startup:
 def take_jobs(start: Startup, queue: RunPodQueue) -> None:
     """Work for RunPod's queue until asked to stop."""
     settings = start.settings
+    if (settings.max_concurrency or 0) > MOST_JOBS:
+        logger.warning(
+            "MAX_CONCURRENCY is over %d, the most jobs that RunPod is known to accept in a "
+            "heartbeat. If it refuses one, it may retry or fail all of this worker's jobs.",
+            MOST_JOBS,
+        )
     with suppress(Stopped), _stop_signals(), ExitStack() as cleanup:
         checks = FitnessChecks()
         cleanup.callback(checks.close)
@@ -169,15 +175,15 @@ def _is_answered(error: StartupError, settings: Settings) -> bool:
 
 
 def _answer_with_error_for_a_while(error: PodllmError, settings: Settings) -> None:
-    if not isinstance(error, StartupError):
-        seconds = _UNHEALTHY_SECONDS
-    elif _is_answered(error, settings) and not sys.stderr.isatty():
-        seconds = ANSWER_SECONDS
-    else:
+    if isinstance(error, StartupError) and (
+        sys.stderr.isatty() or not _is_answered(error, settings)
+    ):
         return
-    logger.error("Requests are answered with this error for %g s: %s", seconds, error.message)
+    logger.error(
+        "Requests are answered with this error for %g s: %s", _UNHEALTHY_SECONDS, error.message
+    )
     with suppress(Stopped), _stop_signals():
-        time.sleep(seconds)
+        time.sleep(_UNHEALTHY_SECONDS)
 
 
 def _stop_signals() -> AbstractContextManager[None]:

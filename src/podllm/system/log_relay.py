@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from podllm.system.logs import JSON_LOGS
-from podllm.system.processes import read_payload, spawn
+from podllm.system.processes import KeptRunning, read_payload
 from podllm.system.signals import STOP_SIGNALS, reset_signals
 
 _STREAMS = (1, 2)
@@ -23,11 +23,10 @@ def relaying_children() -> Iterator[None]:
         yield
         return
     reader, writer = os.pipe()
-    spawn(["-m", __name__], reader, pass_fds=[reader])
+    KeptRunning("log relay", ["-m", __name__], reader, reader)  # Its successor needs the reader.
     own = {fd: os.dup(fd) for fd in _STREAMS}
     for fd in _STREAMS:
         os.dup2(writer, fd)
-    os.close(reader)
     os.close(writer)
     try:
         yield

@@ -1,7 +1,9 @@
 """Child processes, forked or spawned. None outlives its parent."""
 
+import asyncio
 import ctypes
 import json
+import logging
 import multiprocessing
 import os
 import signal
@@ -12,6 +14,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, Generic, Self, TypeVar
 
@@ -23,9 +26,11 @@ from podllm.system.logs import JSON_LOGS
 from podllm.system.signals import reset_signals
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
 _LONGEST_TEMPORARY_FOLDER = 50  # A socket's path may have 103 bytes, and vLLM's names take 36.
+_kept_running: set["KeptRunning"] = set()
 
 
 def die_with_parent(parent_pid: int) -> None:
@@ -48,6 +53,30 @@ def spawn(arguments: Sequence[str], payload: object, **options: Any) -> subproce
     with suppress(BrokenPipeError), child.stdin:  # Any user could read a secret in an argument.
         child.stdin.write(json.dumps([os.getpid(), payload]).encode())
     return child
+
+
+class KeptRunning:
+    """A spawned child, which `replace_dead_children` starts again if it fails."""
+
+    def __init__(self, name: str, arguments: Sequence[str], payload: object, fd: int) -> None:
+        self.name = name
+        self.start = partial(spawn, arguments, payload, pass_fds=[fd])
+        self.process = self.start()
+        _kept_running.add(self)
+
+    def kill(self) -> None:
+        _kept_running.remove(self)
+        self.process.kill()
+
+
+async def replace_dead_children() -> None:
+    """Run until cancelled, on a thread that lasts."""
+    while True:
+        await asyncio.sleep(1)
+        for child in [*_kept_running]:
+            if code := child.process.poll():
+                log.warning("The %s ended with code %d, and is started again.", child.name, code)
+                child.process = child.start()
 
 
 def read_payload() -> Any:

@@ -7,7 +7,7 @@ import random
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
@@ -45,7 +45,10 @@ class Backoff:
     pauses: Sequence[float] | None = None
     tries: float = math.inf
     failures: int = 0
-    began: float = field(default_factory=time.monotonic)
+    clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
+        self.began = self.clock()
 
     @property
     def is_last_try(self) -> bool:
@@ -53,7 +56,7 @@ class Backoff:
 
     def after(self, failure: CallFailed) -> float:
         """Return the seconds to wait, or raise `failure` when no try is left."""
-        if self.is_last_try or time.monotonic() - self.began >= failure.patience:
+        if self.is_last_try or self.clock() - self.began >= failure.patience:
             raise failure
         most = min(_FIRST_PAUSE * 2 ** min(self.failures, 16), _LONGEST_PAUSE)
         pause = self.pauses[self.failures] if self.pauses else random.uniform(most / 2, most)

@@ -12,7 +12,10 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
-from podllm.system.processes import read_payload, spawn
+from podllm.system.processes import KeptRunning, read_payload
+
+MOST_JOBS = 300
+"""The most that RunPod's own workers name in a ping. Their ids fit Cloudflare's URL of 16 kB."""
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,15 @@ class Heartbeat:
     def __init__(self, ping: Ping) -> None:
         self._file = _anonymous_file()
         self.set_jobs([])
-        self._process = spawn([__file__], [asdict(ping), self._file], pass_fds=[self._file])
+        self._child = KeptRunning("heartbeat", [__file__], [asdict(ping), self._file], self._file)
 
     def set_jobs(self, job_ids: Iterable[str]) -> None:
         ids = ",".join(job_ids).encode()
         os.pwrite(self._file, b"%08x%b\n" % (zlib.crc32(ids), ids), 0)
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        self._child.kill()
+        self._child.process.wait()
         os.close(self._file)
 
 
@@ -73,6 +76,8 @@ def _beat(ping: Ping, file: int) -> None:
             print(f"A heartbeat failed ({type(error).__name__}).", file=sys.stderr, flush=True)
             pause /= 4
         time.sleep(max(0, began + pause - time.monotonic()))
+        if time.monotonic() - began > ping.seconds + 1:
+            session.close()  # It was frozen, and its connection may have died meanwhile.
 
 
 if __name__ == "__main__":

@@ -10,7 +10,9 @@ from cachetools import FIFOCache, TTLCache
 from podllm.errors import PodllmError
 from podllm.jobs.room import Room, current_reservation
 from podllm.jobs.service import Handler, Job
+from podllm.system.freezes import wait_unless_frozen
 from podllm.system.retries import with_retries
+from podllm.system.tasks import task_group
 from podllm.worker.heartbeat import Heartbeat
 from podllm.worker.job_run import JobRun
 from podllm.worker.protocol import EMPTY_POLL_SECONDS, QueueClient
@@ -30,6 +32,7 @@ class HeldJobs:
         room: Room,
         client: QueueClient,
         heartbeat: Heartbeat | None,
+        slots: int | None,
         max_result_bytes: int,
     ) -> None:
         self.on_release: Callable[[], None] = lambda: None
@@ -37,6 +40,8 @@ class HeldJobs:
         self.room = room
         self.client = client
         self._heartbeat = heartbeat
+        # After a freeze two polls are open, and together they may bring more jobs than fit.
+        self._slots = asyncio.Semaphore(slots) if slots else None
         self._max_result_bytes = max_result_bytes
         self._runs: dict[str, JobRun] = {}
         self._released = FIFOCache[str, bool](_REMEMBERED)
@@ -58,7 +63,7 @@ class HeldJobs:
                 return
             earlier.stop()  # The platform has seen its end, and this is a retry under the same id.
         current_reservation.set(reservation := self.room.reserve())  # The task inherits it.
-        run = JobRun(job_id, self._handler(job), self.client, self._max_result_bytes)
+        run = JobRun(job_id, self._handler(job), self.client, self._max_result_bytes, self._slots)
         self._runs[job_id] = run
         self._update_heartbeat()
         run.on_answered = lambda: self.room.release(reservation)
@@ -87,13 +92,16 @@ class HeldJobs:
         """Stop the jobs that the platform cancels or times out. Runs until cancelled."""
         if not self.client.has_stop_channel:
             log.warning("This queue's URL has no /job-take/, so cancelled jobs run to their end.")
-            return
-        while True:
-            began = time.monotonic()
-            poll = self.client.jobs_to_stop
-            job_ids = await with_retries(poll, log_as="Asking for cancelled jobs")
-            if not sum(self._stop(job_id) for job_id in job_ids):
-                await asyncio.sleep(began + EMPTY_POLL_SECONDS - time.monotonic())
+            await asyncio.Event().wait()
+        async with task_group() as polls:
+            while True:
+                await wait_unless_frozen(polls.create_task(self._take_stops()))
+
+    async def _take_stops(self) -> None:
+        began = time.monotonic()
+        job_ids = await with_retries(self.client.jobs_to_stop, log_as="Asking for cancelled jobs")
+        if not sum(self._stop(job_id) for job_id in job_ids):
+            await asyncio.sleep(began + EMPTY_POLL_SECONDS - time.monotonic())
 
     def _stop(self, job_id: str) -> bool:
         if run := self._runs.get(job_id):

@@ -4,15 +4,15 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import Callable
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, nullcontext
 from typing import Any, Protocol
 
 from podllm.errors import InvalidRequest, PodllmError, RateLimited, ServerError, read_error
-from podllm.jobs.service import MAX_CHUNK_BYTES, Delivery, Reply, check_result_size
+from podllm.jobs.service import MAX_CHUNK_BYTES, Delivery, Reply, check_result_size, is_numbered
 from podllm.system import strict_json
 from podllm.system.logs import current_request_id, log_fields, redact
-from podllm.worker.protocol import Undelivered
+from podllm.worker.protocol import Unconfirmed, Undelivered
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +24,21 @@ _QUOTATION = re.compile(r"""(["`\[{:\n]|(?<!\w)[bu]?').*""", re.DOTALL)
 
 
 class Uploader(Protocol):
-    async def send_chunk(self, job_id: str, body: bytes) -> None: ...
+    async def send_chunk(self, job_id: str, body: bytes, *, may_repeat: bool) -> None: ...
     async def send_result(self, job_id: str, body: bytes, *, has_stream: bool) -> None: ...
 
 
 class JobRun:
     """Answers a job and uploads its output. Whatever happens, `task` ends and logs one line."""
 
-    def __init__(self, job_id: str, reply: Reply, uploader: Uploader, max_bytes: int) -> None:
+    def __init__(
+        self,
+        job_id: str,
+        reply: Reply,
+        uploader: Uploader,
+        max_bytes: int,
+        slots: asyncio.Semaphore | None = None,
+    ) -> None:
         self.id = job_id
         self.streamed = reply.delivery is Delivery.STREAM
         self.answering = True
@@ -42,7 +49,11 @@ class JobRun:
         self._reply = reply
         self._uploader = uploader
         self._max_bytes = max_bytes
+        self._slot = slots or nullcontext()
         self._chunks: list[bytes] = []
+        self._all_numbered = True
+        self._stream_error: ServerError | None = None
+        """What ended the stream early, while the job goes on to its whole result."""
         self._outcome = "undelivered"
         self._interruption: asyncio.Timeout | None = None
         self._taken_at = time.monotonic()
@@ -73,7 +84,7 @@ class JobRun:
                 await self._deliver_result()
             if self.error:
                 if self.streamed:
-                    await self._try_send(strict_json.dumps(self._reply.error_chunk(self.error)))
+                    await self._try_send(self._send_error(self.error))
                 await self._send_result(strict_json.dumps({"error": self.error.text()}))
         except Undelivered as reason:
             log.error("The queue did not take the end of job %s (%s).", self.id, reason)
@@ -82,11 +93,12 @@ class JobRun:
 
     async def _answer(self) -> None:
         try:
-            async with asyncio.timeout(None) as self._interruption, aclosing(self._reply.chunks):
-                async for chunk in self._reply.chunks:
+            chunks = self._reply.chunks
+            async with asyncio.timeout(None) as self._interruption, self._slot, aclosing(chunks):
+                async for chunk in chunks:
                     encoded = self._add(chunk)
                     if self.streamed:
-                        await self._uploader.send_chunk(self.id, _OUTPUT % encoded)
+                        await self._send_chunk(encoded)
         except Undelivered as reason:
             self.error = ServerError(f"The queue did not take a chunk of the stream ({reason}).")
         except (Exception, asyncio.CancelledError) as error:
@@ -107,6 +119,7 @@ class JobRun:
         if not self.streamed:
             check_result_size(self.result_bytes, self._max_bytes)
         self._chunks.append(encoded)
+        self._all_numbered &= is_numbered(chunk)
         if self.result_bytes > self._max_bytes:
             self._chunks.clear()
         return encoded
@@ -114,8 +127,12 @@ class JobRun:
     async def _deliver_result(self) -> None:
         if self._reply.delivery is Delivery.WHOLE:
             for chunk in self._chunks:
-                await self._try_send(chunk)
+                if len(chunk) <= _LARGEST_CHUNK:
+                    await self._try_send(self._send_chunk(chunk))
         if self.result_bytes > self._max_bytes:
+            if self._stream_error:  # Neither the stream nor the result would hold the answer.
+                self.error = self._stream_error
+                return
             self._chunks = [strict_json.dumps({"streamed_only": True, "usage": self._reply.usage})]
         try:
             await self._send_result(_OUTPUT % (b"[%b]" % b",".join(self._chunks)))
@@ -126,13 +143,33 @@ class JobRun:
         has_stream = self._reply.delivery is not Delivery.RESULT_ONLY
         await self._uploader.send_result(self.id, body, has_stream=has_stream)
 
-    async def _try_send(self, chunk: bytes) -> None:
-        """Send a chunk that the result repeats, so that losing it must not cost the result."""
-        if len(chunk) <= _LARGEST_CHUNK:
-            try:
-                await self._uploader.send_chunk(self.id, _OUTPUT % chunk)
-            except Undelivered as reason:
-                log.warning("The queue did not take a chunk of job %s (%s).", self.id, reason)
+    async def _send_chunk(self, chunk: bytes) -> None:
+        """Add a chunk to the stream, or end the stream rather than risk an unnoticed repeat."""
+        if self._stream_error:
+            return
+        try:
+            await self._uploader.send_chunk(self.id, _OUTPUT % chunk, may_repeat=self._all_numbered)
+        except Unconfirmed as reason:
+            error = ServerError(
+                f"The stream cannot go on: the queue did not confirm one of its chunks ({reason}), "
+                f"and sending it again could repeat text. Retry, or read job {self.id}'s result.",
+                code=502,
+            )
+            await self._send_error(error)
+            self._stream_error = error
+
+    async def _send_error(self, error: PodllmError) -> None:
+        """End the stream with an error. A repeat does no harm, as a reader stops at the first."""
+        if not self._stream_error:
+            body = _OUTPUT % strict_json.dumps(self._reply.error_chunk(error))
+            await self._uploader.send_chunk(self.id, body, may_repeat=True)
+
+    async def _try_send(self, upload: Awaitable[None]) -> None:
+        """Upload what the result repeats, so that losing it must not cost the result."""
+        try:
+            await upload
+        except Undelivered as reason:
+            log.warning("The queue did not take a chunk of job %s (%s).", self.id, reason)
 
     def _log(self) -> None:
         first, request_id = self._first_chunk_at, self._reply.request_id or self.id
@@ -151,6 +188,8 @@ class JobRun:
             fields |= {"status": self.error.code, "reason": reason}
         elif self.error:
             fields |= {"error": self.error.type, "message": self.error.message[:300]}
+        if self._stream_error:
+            fields["stream_error"] = self._stream_error.message
         if request_id != self.id:
             fields["request_id"] = request_id
         current_request_id.set(request_id)

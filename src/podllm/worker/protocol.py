@@ -1,13 +1,15 @@
 """RunPod's worker protocol. It has no documentation, so these are the requests of its SDK."""
 
-import asyncio
 import json
+from collections import Counter
+from typing import Any
 from urllib.parse import quote
 
 import aiohttp
 
 from podllm.jobs.service import Job
-from podllm.system.retries import CallFailed, with_retries
+from podllm.system.freezes import next_thaw, running_time, running_timeout
+from podllm.system.retries import Backoff, CallFailed, with_retries
 from podllm.worker.runpod_queue import RunPodQueue
 from podllm.worker.taken_jobs import read_jobs
 
@@ -17,11 +19,17 @@ UPLOAD_PATIENCE = 300.0
 """Seconds for which one upload is tried again."""
 FIRST_SILENCE = 10.0
 """Seconds without a reply after which an upload is first sent again."""
+POLL_TIMEOUT = 90.0
 
-_POLL_TIMEOUT = aiohttp.ClientTimeout(total=90)
+_SILENCES_FOR_A_SINGLE_TRY = 3
+_LOCAL_SILENCE = 86_400.0  # A local socket loses nothing, so no reply there is given up.
+_CONNECT_TIMEOUT = aiohttp.ClientTimeout(connect=5)
+_KEEP_ALIVE_SECONDS = 4  # Common servers close an idle connection after 5 s or more.
 _SLOWEST_BYTES_PER_SECOND = 250_000
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError, ValueError)
-_WORTH_A_RETRY = frozenset({408, 425, 429, *range(500, 600)})
+_NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+# Those above 520 are Cloudflare's, when it could not reach the queue.
+_NOT_STORED = frozenset({408, 425, 429, 503, 521, 523, 525, 526, 530})
 _UPLOAD_HEADERS = {"charset": "utf-8", "Content-Type": "application/x-www-form-urlencoded"}
 
 
@@ -29,23 +37,23 @@ class Undelivered(Exception):
     """The queue refused an upload, or stayed out of reach for too long."""
 
 
+class Unconfirmed(Exception):
+    """The queue may or may not have stored a chunk that must not be repeated."""
+
+
 class QueueClient:
     """The calls of a worker, over connections that are kept open. Make it on the running loop."""
 
     def __init__(self, queue: RunPodQueue) -> None:
         self._queue = queue
+        self.is_local = bool(queue.socket_path)
         self.has_stop_channel = "/job-take/" in queue.take_url
-        connector = (
-            aiohttp.UnixConnector(queue.socket_path, limit=0)
-            if queue.socket_path
-            else aiohttp.TCPConnector(limit=0, keepalive_timeout=60)
-        )
-        self._session = aiohttp.ClientSession(
-            connector=connector, headers=queue.headers, timeout=aiohttp.ClientTimeout(total=None)
-        )
+        self._open_calls = Counter[aiohttp.ClientSession]()
+        self._open_session()
 
     async def close(self) -> None:
-        await self._session.close()
+        for session in [*self._open_calls]:
+            await session.close()
 
     async def take(self, count: int, *, busy: bool) -> list[Job]:
         """Long-poll for up to `count` jobs. Raises `CallFailed`."""
@@ -64,20 +72,19 @@ class QueueClient:
         except (ValueError, RecursionError, AttributeError, TypeError):
             raise CallFailed("its answer is no list of jobs") from None
 
-    async def send_chunk(self, job_id: str, body: bytes) -> None:
-        await self._upload(self._queue.stream_url, "isStream=false", job_id, body)
+    async def send_chunk(self, job_id: str, body: bytes, *, may_repeat: bool) -> None:
+        await self._upload(self._queue.stream_url, "isStream=false", job_id, body, may_repeat)
 
     async def send_result(self, job_id: str, body: bytes, *, has_stream: bool) -> None:
         query = "isStream=true" if has_stream else "isStream=false"
-        await self._upload(self._queue.result_url, query, job_id, body)
+        await self._upload(self._queue.result_url, query, job_id, body, may_repeat=True)
 
     async def _poll(self, url: str, empty_statuses: tuple[int, ...]) -> bytes:
         try:
-            async with self._session.get(url, timeout=_POLL_TIMEOUT) as response:
-                body = await response.read()
-        except TimeoutError:
-            return b""
+            response, body = await self._call("GET", url, POLL_TIMEOUT)
         except _NETWORK_ERRORS as error:
+            if type(error) is TimeoutError:  # Ours. A timeout in connecting is a subclass.
+                return b""
             raise CallFailed(type(error).__name__) from None
         if response.status in empty_statuses:
             return b""
@@ -85,33 +92,70 @@ class QueueClient:
             raise CallFailed(f"HTTP {response.status}", response.headers.get("Retry-After"))
         return body
 
-    async def _upload(self, template: str, query: str, job_id: str, body: bytes) -> None:
-        """Post `body`, with retries. Raises `Undelivered`."""
+    async def _upload(
+        self, template: str, query: str, job_id: str, body: bytes, may_repeat: bool
+    ) -> None:
+        """Post `body`, with retries. Raises `Undelivered`, or `Unconfirmed` unless `may_repeat`."""
         url = _with_query(template.replace("$ID", quote(job_id, safe="")), query)
-        silence = FIRST_SILENCE + len(body) / _SLOWEST_BYTES_PER_SECOND
+        silence = _LOCAL_SILENCE if self.is_local else FIRST_SILENCE
+        silence *= 1 if may_repeat else _SILENCES_FOR_A_SINGLE_TRY
+        silence += len(body) / _SLOWEST_BYTES_PER_SECOND
         headers = {**_UPLOAD_HEADERS, "X-Request-ID": job_id}
 
         async def post() -> None:
             nonlocal silence
-            # A local socket loses nothing, so sending again could only repeat a chunk.
-            timeout = asyncio.timeout(None if self._queue.socket_path else silence)
             try:
-                async with timeout, self._session.post(url, data=body, headers=headers) as response:
-                    await response.read()
+                response, _ = await self._call("POST", url, silence, data=body, headers=headers)
             except _NETWORK_ERRORS as error:
-                if timeout.expired():
+                reason, retry_after = type(error).__name__, None
+                may_be_stored = not isinstance(error, _NEVER_SENT)
+                if type(error) is TimeoutError:
                     silence *= 2  # So that a queue that is only slow gets time to reply.
-                raise CallFailed(type(error).__name__, patience=UPLOAD_PATIENCE) from None
-            if response.status in _WORTH_A_RETRY:
-                retry_after = response.headers.get("Retry-After")
-                raise CallFailed(f"HTTP {response.status}", retry_after, UPLOAD_PATIENCE)
-            if response.status >= 300:
-                raise Undelivered(f"HTTP {response.status}")
+            else:
+                if response.status < 300:
+                    return
+                reason, retry_after = f"HTTP {response.status}", response.headers.get("Retry-After")
+                may_be_stored = response.status not in _NOT_STORED
+                if may_be_stored and response.status < 500:
+                    raise Undelivered(reason)
+            if may_be_stored and not may_repeat:
+                raise Unconfirmed(reason)
+            raise CallFailed(reason, retry_after, UPLOAD_PATIENCE)
 
         try:
-            await with_retries(post, log_as=f"An upload for {job_id}")
+            await with_retries(post, Backoff(clock=running_time), log_as=f"An upload for {job_id}")
         except CallFailed as failure:
             raise Undelivered(f"{failure}, after trying for {UPLOAD_PATIENCE:g} s") from None
+
+    async def _call(
+        self, method: str, url: str, seconds: float, **options: Any
+    ) -> tuple[aiohttp.ClientResponse, bytes]:
+        """Make one request, on no connection that is older than the last freeze."""
+        if next_thaw() is not self._session_expiry:
+            self._open_session()
+        session = self._session
+        self._open_calls[session] += 1
+        try:
+            async with running_timeout(seconds), session.request(method, url, **options) as reply:
+                return reply, await reply.read()
+        finally:
+            self._open_calls[session] -= 1
+            for old in self._open_calls.keys() - {self._session}:
+                if self._open_calls.get(old) == 0:
+                    del self._open_calls[old]
+                    await old.close()
+
+    def _open_session(self) -> None:
+        connector = (
+            aiohttp.UnixConnector(self._queue.socket_path, limit=0)
+            if self._queue.socket_path
+            else aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
+        )
+        self._session = aiohttp.ClientSession(
+            connector=connector, headers=self._queue.headers, timeout=_CONNECT_TIMEOUT
+        )
+        self._session_expiry = next_thaw()
+        self._open_calls[self._session] = 0
 
 
 def _with_query(url: str, query: str) -> str:

@@ -15,6 +15,7 @@ from podllm.config.settings import FIXED_CONCURRENCY
 from podllm.errors import ServerError
 from podllm.jobs.service import Job, Service
 from podllm.system.event_loop import new_event_loop, run_to_end
+from podllm.system.processes import replace_dead_children
 from podllm.system.signals import Interruption, interrupted_by
 from podllm.worker import sdk
 from podllm.worker.job_run import JobRun
@@ -44,6 +45,7 @@ def work_under_sdk(
     bridge.call(service.start()).result()
     try:
         broken = bridge.call(bridge.watch())
+        bridge.call(replace_dead_children())
         sdk.end_heartbeat_with_worker()
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # It may come after the SDK has returned.
         on_ready()
@@ -67,7 +69,7 @@ class _Outbox(asyncio.Queue[Any]):
 
     run: JobRun
 
-    async def send_chunk(self, job_id: str, body: bytes) -> None:
+    async def send_chunk(self, job_id: str, body: bytes, *, may_repeat: bool) -> None:
         """Return once the SDK has uploaded the chunk, so that a backlog merges meanwhile."""
         if self.run.streamed:
             chunk = json.loads(body)["output"]

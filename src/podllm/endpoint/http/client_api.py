@@ -63,8 +63,8 @@ class ClientApi:
         job = self._find(request)
         await job.changed.wait_until(job.has_updates, _STREAM_HOLD)
         chunks = self._queue.take_chunks(job)
-        if job.has_ended() and not chunks:
-            job.mark_seen()
+        if not chunks:
+            self._queue.mark_read(job)
         stream = [{"output": Raw(chunk)} for chunk in chunks]
         return json_response({"status": job.status, "stream": stream})
 
@@ -115,7 +115,7 @@ class ClientApi:
         if wait:
             await job.changed.wait_until(job.has_ended, wait)
         if job.has_ended():
-            job.mark_seen()
+            self._queue.mark_read(job)
             if self._queue.limits.remove_when_read:
                 self._queue.remove(job)
         return json_response(job.report())

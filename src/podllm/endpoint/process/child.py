@@ -66,6 +66,7 @@ async def serve(config: ServerConfig, control: socket.socket) -> None:
     parent = Parent(reader, writer)
     webhooks = Webhooks(config.webhook_rule, config.limits.webhook_pause)
     queue = JobQueue(config.limits, on_end=webhooks.send)
+    webhooks.on_delivered = queue.mark_read
     apps = {
         config.public_fd: public_app(queue, config, parent.engine_series),
         config.worker_fd: worker_app(queue),
@@ -80,15 +81,15 @@ async def serve(config: ServerConfig, control: socket.socket) -> None:
         queue.fail_all(ServerError("The endpoint is shutting down.", code=503))
         deliveries = asyncio.create_task(webhooks.finish(config.limits.linger))
         for job in list(queue.jobs.values()):
-            await _let_client_fetch(job, config.limits.linger)
+            await _let_client_fetch(queue, job)
         await deliveries
 
 
-async def _let_client_fetch(job: JobRecord, linger: float) -> None:
+async def _let_client_fetch(queue: JobQueue, job: JobRecord) -> None:
     """Wait a moment for a polling client to fetch a job that has just ended."""
-    left = (job.ended_at or 0) + linger - time.monotonic()
+    left = (job.ended_at or 0) + queue.limits.linger - time.monotonic()
     if left > 0 and job.status is not Status.CANCELLED:
-        await job.changed.wait_until(lambda: job.seen_ended, left)
+        await job.changed.wait_until(lambda: job.id in queue.read or job.id not in queue.jobs, left)
 
 
 def main() -> None:

@@ -31,6 +31,8 @@ class JobQueue:
         self.waiting: OrderedDict[str, JobRecord] = OrderedDict()
         self.running: dict[str, JobRecord] = {}
         """By attempt id."""
+        self.read: OrderedDict[str, JobRecord] = OrderedDict()
+        """Those whose end has reached a client. They are kept only while there is room."""
         self.outcomes: Counter[Status] = Counter()
         self.retried = 0
         self.ready = False
@@ -79,6 +81,7 @@ class JobQueue:
                 f"{self.limits.retry_bytes / 1e6:g} MB of failed jobs' inputs are. Send it again.",
                 code=410,
             )
+        self.read.pop(job.id, None)
         self._check_room()
         job.input = self._inputs_for_retry.pop(job.id)
         self._count(job, len(job.input))
@@ -98,8 +101,14 @@ class JobQueue:
         if self.jobs.pop(job.id, None):
             self._held_bytes -= job.counted_bytes
             self._inputs_for_retry.pop(job.id, None)
+            self.read.pop(job.id, None)
             job.set_timer(math.inf)
             release_memory_soon()
+
+    def mark_read(self, job: JobRecord) -> None:
+        if job.has_ended() and job.id in self.jobs:
+            self.read[job.id] = job
+            job.changed.notify()
 
     def take_chunks(self, job: JobRecord) -> list[bytes]:
         """Remove and return the chunks that no client has read yet."""
@@ -163,15 +172,17 @@ class JobQueue:
     def _check_room(self) -> None:
         if len(self.waiting) >= self.limits.queued_jobs:
             raise RateLimited(f"The queue is full: {len(self.waiting):,} jobs are waiting.")
-        if self._held_bytes + self._arriving_bytes >= self.limits.held_bytes:
-            raise RateLimited(
-                f"Open jobs and kept results fill the {self.limits.held_bytes / 1e6:g} MB set "
-                "aside for them. Room returns as jobs end and results expire.",
-                retry_after=10,
-            )
+        while self._held_bytes + self._arriving_bytes >= self.limits.held_bytes:
+            if not self.read:
+                raise RateLimited(
+                    f"Open jobs and unread results fill the {self.limits.held_bytes / 1e6:g} MB "
+                    "set aside for them. Room returns as results are read or expire.",
+                    retry_after=10,
+                )
+            self.remove(next(iter(self.read.values())))
 
     def _enqueue(self, job: JobRecord) -> None:
-        job.status, job.queued_at, job.seen_ended = Status.IN_QUEUE, time.monotonic(), False
+        job.status, job.queued_at = Status.IN_QUEUE, time.monotonic()
         job.taken_at = job.ended_at = job.error = None
         if self.failure:
             self._end(job, Status.FAILED, self.failure.text())

@@ -1,6 +1,5 @@
 """One job, as the queue keeps it. Input and output stay JSON bytes, to be passed on unparsed."""
 
-import asyncio
 import math
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -8,6 +7,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from podllm.system.freezes import RunningTimer
 from podllm.system.tasks import Notifier
 
 
@@ -43,12 +43,10 @@ class JobRecord:
     queued_at: float = 0
     taken_at: float | None = None
     ended_at: float | None = None
-    seen_ended: bool = False
-    """Whether a client has fetched its end."""
     attempt_id: str = ""
     """The id that the worker knows it by, which changes when a timed-out job is retried."""
     counted_bytes: int = 0
-    timer: asyncio.TimerHandle | None = None
+    timer: RunningTimer | None = None
     """The next thing due: a timeout or, once ended, the expiry."""
     changed: Notifier = field(default_factory=Notifier)
 
@@ -78,12 +76,7 @@ class JobRecord:
         """Replace the timer with one that makes `call`, or with none if `seconds` is infinite."""
         if self.timer:
             self.timer.cancel()
-        loop = asyncio.get_running_loop()
-        self.timer = loop.call_later(seconds, *call) if seconds < math.inf else None
-
-    def mark_seen(self) -> None:
-        self.seen_ended = True
-        self.changed.notify()
+        self.timer = RunningTimer(seconds, *call) if seconds < math.inf else None
 
 
 def _milliseconds(seconds: float) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -20,6 +21,7 @@ _TRY_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 class Webhooks:
     def __init__(self, rule: HostRule, pause: float) -> None:
+        self.on_delivered: Callable[[JobRecord], None] = lambda _: None
         self._rule = rule
         self._pause = pause
         self._deliveries: set[asyncio.Task[None]] = set()
@@ -27,7 +29,7 @@ class Webhooks:
     def send(self, job: JobRecord) -> None:
         if job.webhook:
             body = msgspec.json.encode(job.report())
-            delivery = asyncio.create_task(self._deliver(job.id, job.webhook, body))
+            delivery = asyncio.create_task(self._deliver(job, job.webhook, body))
             self._deliveries.add(delivery)
             delivery.add_done_callback(self._deliveries.discard)
 
@@ -40,14 +42,16 @@ class Webhooks:
                 log.warning("The endpoint stops with %d webhooks not delivered.", len(late))
                 await asyncio.wait(late)
 
-    async def _deliver(self, job_id: str, url: str, body: bytes) -> None:
+    async def _deliver(self, job: JobRecord, url: str, body: bytes) -> None:
         # Only the host is logged, since a webhook's path is often its secret.
-        name = f"Job {job_id}: the webhook at {urlsplit(url).hostname}"
+        name = f"Job {job.id}: the webhook at {urlsplit(url).hostname}"
         backoff = Backoff([self._pause] * (_TRIES - 1))
         try:
             await with_retries(lambda: self._post(url, body), backoff, log_as=name)
         except CallFailed as failure:
             log.warning("%s failed (%s), and is given up.", name, failure)
+        else:
+            self.on_delivered(job)
 
     async def _post(self, url: str, body: bytes) -> None:
         """Post once, in a session of its own, so that no receiver holds up another."""

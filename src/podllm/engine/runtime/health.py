@@ -20,10 +20,14 @@ class Health:
 
     async def watch(self, llm: SharedLLM) -> None:
         # Counts ticks instead of reading the clock, so a blocked event loop does not look frozen.
-        while not self.check(llm):
-            await asyncio.wait([llm.output_handler], timeout=_TICK_SECONDS)
-            if llm.unfinished:
-                self._quiet_seconds += _TICK_SECONDS
+        try:
+            while not self.check(llm):
+                await asyncio.wait([llm.output_handler], timeout=_TICK_SECONDS)
+                if llm.unfinished:
+                    self._quiet_seconds += _TICK_SECONDS
+        except Exception as error:
+            self.cause = ServerError(f"The engine can no longer be watched: {error!r}")
+            self._broken.set()
 
     def check(self, llm: SharedLLM) -> ServerError | None:
         if self.cause is None and llm.errored:

@@ -19,7 +19,7 @@ from pathlib import Path
 from podllm.config import Settings
 from podllm.engine.start.cache_archives import CacheArchives
 from podllm.system.logs import configure_logging
-from podllm.system.processes import Forked, read_payload, spawn
+from podllm.system.processes import Forked, KeptRunning, read_payload
 
 FOLDERS = {
     "VLLM_CACHE_ROOT": "vllm",
@@ -62,12 +62,12 @@ def save_in_background(settings: Settings) -> Callable[[], None]:
     # Unlike a signal, a byte in a pipe waits for a child that is still starting.
     stop_reader, stop_writer = os.pipe()
     payload = [settings.log_level, stop_reader, *map(str, folders)]
-    child = spawn(["-m", __name__], payload, pass_fds=[stop_reader])
+    child = KeptRunning("saver of compile caches", ["-m", __name__], payload, stop_reader)
 
     def save_and_stop() -> None:
         os.write(stop_writer, b"x")
         with suppress(subprocess.TimeoutExpired):
-            child.wait(_LAST_SAVE_SECONDS)
+            child.process.wait(_LAST_SAVE_SECONDS)
         child.kill()
         os.close(stop_reader)
         os.close(stop_writer)
