@@ -30,11 +30,12 @@ class Batch:
         self.folder, self.flags, self.command = folder, flags, command
         self.input = folder / "rows.jsonl"
         self.input.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        self.source = self.input.name
         self.output = folder / output
         self.progress = folder / f"{output}.progress"
 
     def start(self, *flags, **variables):
-        arguments = (self.input.name, "--output", self.output, *self.flags, *flags)
+        arguments = (self.source, "--output", self.output, *self.flags, *flags)
         return Process(*self.command, *arguments, cwd=self.folder, **variables)
 
     def run(self, *flags, expect=0, **variables):
@@ -50,6 +51,13 @@ class Batch:
     def saved(self):
         """The whole records in the progress file."""
         return self.progress.read_bytes().count(b"\n") - 1
+
+
+def batch_of(source, folder, *flags, **options):
+    """A batch of a folder, or of a data set on the hub."""
+    batch = Batch(folder, [], *flags, **options)
+    batch.source = source
+    return batch
 
 
 def generated_tokens(log):

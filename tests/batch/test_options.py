@@ -75,7 +75,7 @@ def test_an_lmflow_file_is_understood(tmp_path, distributed, instances):
             "inference_results_path": None,
         },
     )
-    assert (given.input, given.output) == (Path("data"), Path("out.json"))
+    assert (given.inputs, given.output) == (["data"], Path("out.json"))
     assert (given.batch_size, given.instances) == (5, instances)
     assert given.defaults.sampling == {"detokenize": False, "n": 2}
     engine = {"model_name": "m", "tensor_parallel_size": 2, "gpu_memory_utilization": 0.5}
@@ -86,7 +86,9 @@ def test_an_lmflow_file_is_understood(tmp_path, distributed, instances):
     "content", [["a"], {"prompt": "a"}, {"type": "text_only", "instances": [{"text": "a"}]}]
 )
 def test_a_json_data_set_is_not_taken_for_options(tmp_path, content):
-    assert from_file(tmp_path, content, "--output out.json").input == tmp_path / "batch.json"
+    assert from_file(tmp_path, content, "--output out.json").inputs == [
+        str(tmp_path / "batch.json")
+    ]
     with pytest.raises(InvalidRequest, match=r"No (in|out)put is named"):
         from_file(tmp_path, content)
 
@@ -98,7 +100,7 @@ def test_a_json_data_set_is_not_taken_for_options(tmp_path, content):
         ("--max-tokns 1", "Did you mean max_tokens"),
         ("--batch-size 0", "batch_size must be a whole number of at least 1"),
         ("--n 1 --n 2", "n is given twice"),
-        ("--stop a b", r"Name one file or folder.*in.txt, b"),
+        ("--stop a b", r"Name files that exist.*in.txt, b"),
         ("--endpoint x --dtype half --instances 2", "dtype, instances cannot go with --endpoint"),
         ("--column title --column body", r'--template "\{title\} \{body\}"'),
         ("--column a --template {b}", "Give one"),
@@ -174,7 +176,7 @@ def test_an_lmflow_command_is_understood():
         "--use_beam_search False --random_seed 42 --enable_distributed_vllm_inference False"
     )
     given = read_options(command.split(), {}, {})
-    assert (given.input, given.output, given.instances) == (Path("data"), Path("out/a.json"), None)
+    assert (given.inputs, given.output, given.instances) == (["data"], Path("out/a.json"), None)
     assert given.engine == {"model_name": "m", "dtype": "bfloat16"}
     assert [note.split()[0] for note in given.notes] == [
         "conversation_template",
@@ -200,7 +202,7 @@ def test_a_file_of_an_option_must_be_unicode_whatever_the_input_is(tmp_path, fla
 def test_a_json_data_set_is_read_in_the_named_encoding(tmp_path):
     (path := tmp_path / "rows.json").write_bytes('{"prompt": "é"}'.encode("cp1252"))
     flags = ["--output", "out.json", "--encoding", "cp1252"]
-    assert read_options([str(path), *flags], {}, {}).input == path
+    assert read_options([str(path), *flags], {}, {}).inputs == [str(path)]
 
 
 def test_sampling_variables_do_not_stand_in_the_way_of_embedding():

@@ -8,14 +8,16 @@ import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from unittest import mock
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from huggingface_hub import constants
 
 TOKEN = "stand-in-hub-token"
-_INFO = re.compile(r"/api/models/(.+?)(?:/revision/(.+))?")
+# A data set is published under the name datasets/OWNER/NAME.
+_INFO = re.compile(r"/api/(?:models/|(?=datasets/))(.+?)(?:/revision/(.+))?")
+_TREE = re.compile(r"/api/(datasets/.+?)/(?:tree|paths-info)/([^/]+)(?:/(.+))?")
 _FILE = re.compile(r"/(.+?)/resolve/([^/]+)/(.+)")
 _XET = re.compile(r"/xet/(token|v\d/reconstructions|xorbs)/(\w+)")
 _IN_LFS = (".safetensors", ".bin", ".pt", ".model")
@@ -120,7 +122,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, urlsplit(self.path).path
         hub.requests.append(path)
-        info, file = _INFO.fullmatch(path), _FILE.fullmatch(path)
+        info, file = _TREE.fullmatch(path) or _INFO.fullmatch(path), _FILE.fullmatch(path)
         now = time.monotonic()
         if hub.limited_for:
             hub.limit_ends, hub.limited_for = now + hub.limited_for - 0.001, 0
@@ -140,6 +142,8 @@ class _Handler(BaseHTTPRequestHandler):
         if commit not in repository.commits:
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
         files = repository.commits[commit]
+        if info and info.re is _TREE:
+            return self._send_tree(files, unquote(info[3] or ""))
         if info:
             siblings = [{"rfilename": file} for file in files]
             body = json.dumps({"id": name, "sha": commit, "siblings": siblings}).encode()
@@ -150,7 +154,25 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(404, {"X-Error-Code": "EntryNotFound"})
         return self._send_file(name, commit, unquote(file[3]))
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
+
+    def _send_tree(self, files, folder):
+        """List a folder or, for a POST, the paths that it names."""
+        folders = {str(parent) for name in files for parent in PurePosixPath(name).parents} - {"."}
+        entries = [{"type": "directory", "path": name, "oid": "0"} for name in folders]
+        for name, data in files.items():
+            size, oid = len(data), etag_of(name, data)
+            entries.append({"type": "file", "path": name, "size": size, "oid": oid})
+        if self.command == "POST":
+            asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            entries = [entry for entry in entries if entry["path"] in asked["paths"]]
+        elif folder and folder not in folders:
+            return self._answer(404, {"X-Error-Code": "EntryNotFound"})
+        else:
+            rest = ".+" if "recursive=true" in self.path.lower() else "[^/]+"
+            inside = re.escape(folder and f"{folder}/") + rest
+            entries = [entry for entry in entries if re.fullmatch(inside, entry["path"])]
+        return self._answer(200, body=json.dumps(sorted(entries, key=lambda e: e["path"])).encode())
 
     def _send_file(self, name, commit, file):
         hub = self.server.hub
@@ -169,10 +191,10 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.spoilt_downloads and file.endswith(_IN_LFS):
             hub.spoilt_downloads -= 1
             data = data[:-1] + bytes([data[-1] ^ 1])
-        asked = re.fullmatch(r"bytes=(\d+)-", self.headers["Range"] or "")
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
         offset = int(asked[1]) if asked and hub.honours_ranges else 0
         hub.downloads.append(Download(name, file, offset))
-        rest = data[offset:]
+        rest = data[offset : int(asked[2]) + 1 if asked and asked[2] else None]
         self._answer(206 if offset else 200, headers | {"Content-Length": len(rest)})
         with suppress(ConnectionError):
             if hub.hold_after and len(rest) > hub.hold_after:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from podllm.batch.fitting import ask_in_chat, run_request
 from podllm.batch.job_defaults import JobDefaults
 from podllm.batch.progress import SavedRows
 from podllm.batch.reading.records import Row
@@ -49,6 +50,8 @@ async def answer_group(
     answers: dict[int, Answer] = {}
     jobs: dict[int, dict[str, Any]] = {}
     for at, row in enumerate(rows):
+        if row.media_bytes:
+            await asyncio.to_thread(row.load_media)
         try:
             jobs[at] = defaults.job(row)
         except InvalidRequest as error:
@@ -60,7 +63,7 @@ async def answer_group(
 
     async def finish(at: int) -> None:
         if rows[at].is_request:
-            output = await connection.run(jobs[at])
+            output = await run_request(connection, jobs[at], defaults)
             answers[at] = (
                 Answer(error=output) if isinstance(output, PodllmError) else Answer(output)
             )
@@ -70,6 +73,7 @@ async def answer_group(
             answers[at] = await _follow_up(connection, rows[at], jobs[at], answers[at], defaults)
 
     if defaults.embedding is None:
+        await ask_in_chat(connection, (jobs[at] for at in native if rows[at].is_question))
         await connection.answer([jobs[at] for at in native], len(rows), report, defaults.schema)
     else:
         texts = [rows[at].input for at in native]

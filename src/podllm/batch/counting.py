@@ -59,6 +59,8 @@ def _count(tokenizer: Any, prompt: Any, values: dict[str, Any], row: Row) -> int
         return len(tokenizer.encode(as_text(prompt)))
     if isinstance(prompt[0], int):
         return len(prompt)
+    if row.is_question and not tokenizer.chat_template:
+        return len(tokenizer.encode(row.input))
     turns = [{**turn, "content": _text_of(turn.get("content"))} for turn in prompt]
     try:
         text = tokenizer.apply_chat_template(

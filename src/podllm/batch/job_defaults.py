@@ -25,6 +25,8 @@ class JobDefaults:
     schema: Schema | None = None
     embedding: dict[str, Any] | None = None
     """With `--embed`, the fields for the route's body."""
+    names_model: bool = False
+    """Whether `--model` was given."""
 
     def job(self, row: Row) -> dict[str, Any]:
         """Make a row's job, or raise why it cannot be sent."""

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -38,19 +38,22 @@ def _to_encoding(name: Any) -> str:
 
 
 _OWN = {
-    **dict.fromkeys(("input", "output", "model", "endpoint", "api_key"), TEXT),
+    **dict.fromkeys(("output", "model", "endpoint", "api_key"), TEXT),
     **dict.fromkeys(("column", "template", "system", "wrap", "language"), TEXT),
+    **dict.fromkeys(("split", "subset"), TEXT),
     **dict.fromkeys(("batch_size", "window", "instances", "limit", "dimensions"), whole(1)),
-    **dict.fromkeys(("overwrite", "embed", "dry_run", "retry_failed"), FLAG),
+    **dict.fromkeys(("overwrite", "embed", "dry_run", "retry_failed", "row_options"), FLAG),
     "encoding": Cast("the name of a text encoding, such as cp1250", _to_encoding),
 }
 _FOR_GENERATING = {*SAMPLING_NAMES, *JOB_OPTIONS, "system", "schema", "language"} - {*EMBED.options}
+_MEDIA_BYTES, _MEDIA_ROWS = 32_000_000, (32, 256)
 _USAGE = "podllm batch INPUT --output FILE, or podllm batch CONFIG.json"
 
 
 @dataclass(frozen=True)
 class BatchOptions:
-    input: Path
+    inputs: list[str]
+    """Files and folders, or one address on the hub."""
     output: Path | None
     """Only a dry run needs none."""
     reader: RowReader
@@ -63,6 +66,8 @@ class BatchOptions:
     environ: dict[str, str] = field(repr=False)
     model: str | None = None
     encoding: str | None = None
+    split: str | None = None
+    subset: str | None = None
     endpoint: str | None = None
     api_key: str | None = field(default=None, repr=False)
     wrap: WrapFile | None = None
@@ -84,6 +89,13 @@ class BatchOptions:
     def jobs_at_once(self) -> int:
         # With a single job the engine would run dry as each one ends.
         return max(self.window // self.batch_size, min(self.window, 2))
+
+    def for_media(self, bytes_a_row: int) -> "BatchOptions":
+        """Narrow the default window, since each row in it holds its media in memory."""
+        if not bytes_a_row or "window" in self.given:
+            return self
+        fewest, most = _MEDIA_ROWS
+        return replace(self, window=min(max(_MEDIA_BYTES // bytes_a_row, fewest), most))
 
     @cached_property
     def config(self) -> Config:
@@ -118,11 +130,11 @@ def read_options(
     inputs = list(dict.fromkeys([*paths, *flagged]))
     if in_file is not None:
         add(in_file, paths[0])
-    elif len(inputs) == 1:
-        add({"input": inputs[0]}, "the command line")
+    elif len(inputs) == 1 or (inputs and not flagged and all(map(os.path.exists, inputs))):
+        given["input"] = inputs if len(inputs) > 1 else inputs[0], "the command line"
     else:
         found = ", ".join(inputs) or "none"
-        raise InvalidRequest(f"Name one file or folder, before the options (got {found}): {_USAGE}")
+        raise InvalidRequest(f"Name files that exist, before the options (got {found}): {_USAGE}")
     variables = sources.from_environment(environ)
     if FLAG.read("embed", given.get("embed", [False])[0]):
         # A .env may serve other batches too.
@@ -142,10 +154,12 @@ def _build_options(sourced: dict[str, tuple[Any, str]], environ: Mapping[str, st
     given = {name: value for name, (value, _) in sourced.items()}
     own = {name: _OWN[name].read(name, given.pop(name)) for name in _OWN if name in given}
     _refuse_conflicts(own, given)
-    for name in ("input", "output"):
-        if name not in own and not (name == "output" and own.get("dry_run")):
-            raise InvalidRequest(f"No {name} is named. Use {_USAGE} with input and output in it.")
-        own[name] = Path(own[name]).expanduser() if name in own else None
+    if not (inputs := given.pop("input", None)) or not (own.get("output") or own.get("dry_run")):
+        name = "output" if inputs else "input"
+        raise InvalidRequest(f"No {name} is named. Use {_USAGE} with input and output in it.")
+    inputs = inputs if isinstance(inputs, list) else [inputs]
+    own["inputs"] = [os.path.expanduser(TEXT.read("input", one)) for one in inputs]
+    own["output"] = Path(own["output"]).expanduser() if "output" in own else None
     if "wrap" in own:
         own["wrap"] = WrapFile.find(own["wrap"])
     template, system = (_text_or_file(name, own.pop(name, None)) for name in ("template", "system"))
@@ -156,6 +170,7 @@ def _build_options(sourced: dict[str, tuple[Any, str]], environ: Mapping[str, st
         Template.read(template) if template else None,
         system,
         own.get("embed", False),
+        own.pop("row_options", None),
     )
     schema = _read_schema(given.pop("schema")) if "schema" in given else None
 
@@ -181,9 +196,8 @@ def _build_options(sourced: dict[str, tuple[Any, str]], environ: Mapping[str, st
     elif "model" in own:
         given["model_name"] = own["model"]
     size = {"dimensions": own.pop("dimensions")} if "dimensions" in own else {}
-    defaults = JobDefaults(
-        sampling, fields, schema, sampling | fields | size if own.get("embed") else None
-    )
+    embedding = sampling | fields | size if own.get("embed") else None
+    defaults = JobDefaults(sampling, fields, schema, embedding, "model" in own)
     return BatchOptions(
         **own,
         reader=reader,
@@ -265,6 +279,7 @@ def deciding_options(options: BatchOptions, served_model: str | None) -> dict[st
     decided = {**defaults.sampling, **defaults.fields, **(defaults.embedding or {})}
     decided |= {"column": reader.column, "encoding": options.encoding, "limit": options.limit}
     decided |= {"template": reader.template and reader.template.text, "system": reader.system}
+    decided |= {"split": options.split, "subset": options.subset, "row_options": reader.row_options}
     decided |= {"schema": options.layout.schema, "embed": options.embed or None}
     decided["cache_salt"] = None  # It changes no answer, and is not for a file's readers.
     decided["wrap"] = options.wrap and options.wrap.fingerprint

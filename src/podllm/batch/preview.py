@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from podllm.batch.options import ENGINE_OPTIONS, BatchOptions
-from podllm.batch.reading.columns import find_column
+from podllm.batch.reading.lookup import locate
 from podllm.batch.reading.records import Row
 from podllm.batch.reading.template import as_text
 from podllm.config.aliases import main_name
@@ -22,24 +22,31 @@ def describe_example(options: BatchOptions, row: Row) -> Iterator[str]:
         job = options.defaults.request_job(row.fields)
         yield f"Example ({row.place}), sent to {job['route']}:"
         yield f"  {_shown(job['body'], _LONGEST_EXAMPLE)}"
+        if options.model and job["body"].get("model") not in (None, options.model):
+            yield f"  Lines that name a model which is not served are answered by {options.model}."
         return
     turns = turns_of(options, row)
     if options.embed:
         how = "embedded"
+    elif "audio" in row.fields:
+        how = "transcribed"
+    elif turns and row.is_question:
+        how = "sent as a user's turn, if the model has a chat template"
     elif turns:
         how = "sent through the model's chat template"
     else:
         how = "sent as plain text to be continued (--apply-chat-template makes it a user turn)"
     yield f"Example ({row.place}), {how}:"
-    for turn in turns or [{"role": "text", "content": row.input}]:
+    for turn in turns or [{"role": "audio" if row.described else "text", "content": row.input}]:
         yield f"  {turn.get('role')}: {_shown(turn.get('content'), _LONGEST_EXAMPLE)}"
     if row.follow_ups:
         yield "  Each user turn is answered before the next is sent."
-    if own := {k: v for k, v in row.fields.items() if k not in ("prompt", "messages")}:
+    if own := {k: v for k, v in row.fields.items() if k not in ("prompt", "messages", "audio")}:
         yield f"  Its own options: {_shown(own, _LONGEST_EXAMPLE)}"
-    used = options.reader.template_columns
+    named = [*options.reader.template_columns, options.reader.column]
     names = row.metadata if isinstance(row.metadata, dict) else ["metadata"]
-    if unsent := [name for name in names if not find_column(used, name)]:
+    used = [found[0] for field in named if field and (found := locate(names, field))]
+    if unsent := [name for name in names if name not in used]:
         yield f"  Not sent, only kept as metadata: {_shown(unsent, _LONGEST_EXAMPLE)}"
 
 
@@ -47,7 +54,8 @@ def turns_of(options: BatchOptions, row: Row) -> list[dict[str, Any]] | None:
     """Return the row as a conversation, or None where it is not sent as one."""
     if "messages" in row.fields:
         return list(row.input)
-    if (options.defaults.fields | row.fields).get("apply_chat_template") not in (None, False):
+    as_turn = (options.defaults.fields | row.fields).get("apply_chat_template")
+    if "prompt" in row.fields and (row.is_question if as_turn is None else as_turn):
         return [{"role": "user", "content": row.input}]
     return None
 

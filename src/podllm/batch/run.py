@@ -17,6 +17,7 @@ from podllm.batch.preview import describe_example, describe_options
 from podllm.batch.progress import Progress, SavedRows, progress_path
 from podllm.batch.ray.pipeline import answer_on_ray
 from podllm.batch.reading.data_set import DataSet, Survey
+from podllm.batch.reading.published import HUB
 from podllm.batch.results import OutdatedResults
 from podllm.batch.retry import failed_rows
 from podllm.client import Connection, LocalEngine, connect
@@ -32,7 +33,7 @@ def run_batch(options: BatchOptions) -> int:
     stop_as_ctrl_c()
     hide_secrets(options.environ | {name: str(value) for name, (value, _) in options.given.items()})
     if output := options.output:
-        if output.exists() and os.path.realpath(options.input) == str(output.resolve()):
+        if output.exists() and str(output.resolve()) in map(os.path.realpath, options.inputs):
             raise InvalidRequest(f"{output} is the input. Name another file as the output.")
         check_output(output)
     if options.dry_run or not output:
@@ -70,6 +71,7 @@ def _run(options: BatchOptions, output: Path, progress: Progress) -> int:
         return ALL_ANSWERED
     survey, lines = _survey(options, data)
     say("\n".join(lines))
+    options = options.for_media(-(-survey.media_bytes // survey.rows))
 
     served_model = asyncio.run(_check_endpoint(options)) if options.endpoint else None
     decided = deciding_options(options, served_model)
@@ -106,7 +108,17 @@ def _open_data(options: BatchOptions) -> DataSet | None:
     """Open the input. Return None where `--retry-failed` finds nothing to retry."""
     output = options.output
     own_files = {output.resolve(), progress_path(output).resolve()} if output else set()
-    data = DataSet(options.input, options.reader, own_files, options.encoding, options.limit)
+    if options.inputs[0].startswith(HUB):
+        options.config.export()  # For the hub's client.
+    data = DataSet(
+        options.inputs,
+        options.reader,
+        own_files,
+        options.encoding,
+        options.limit,
+        split=options.split,
+        subset=options.subset,
+    )
     if output and options.retry_failed:
         data.only = failed_rows(output, data.rows(), options.layout)
         if not data.only:

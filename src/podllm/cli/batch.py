@@ -26,7 +26,7 @@ def batch(
         list[str],
         typer.Argument(
             metavar="INPUT",
-            help="A JSON Lines, JSON, CSV, TSV, Parquet or text file, a folder of them, "
+            help="Data files, images or audio, a folder of them, hf://datasets/OWNER/NAME, "
             "or a JSON file of options.",
         ),
     ],
@@ -34,6 +34,8 @@ def batch(
         str | None, _option("A .jsonl, .json, .csv or .parquet file.", "FILE")
     ] = None,
     model: Annotated[str | None, _option("Hub id or folder.", "NAME")] = None,
+    split: Annotated[str | None, _option("A data set's split, such as test.", "NAME")] = None,
+    subset: Annotated[str | None, _option("A data set's subset, or a sheet.", "NAME")] = None,
     # Lists, so that a repeat is seen and refused.
     column: Annotated[
         list[str] | None, _option("The column that holds the prompt.", "NAME")
@@ -46,6 +48,9 @@ def batch(
     wrap: Annotated[
         list[str] | None, _option("Your own logic around every job.", "MODULE:FUNCTION")
     ] = None,
+    row_options: Annotated[
+        bool, _switch("--row-options", "Apply columns such as temperature; or --no-row-options.")
+    ] = False,
     embed: Annotated[bool, _switch("--embed", "Write an embedding per row.")] = False,
     language: Annotated[str | None, _option("The language of audio, such as en.", "CODE")] = None,
     limit: Annotated[int | None, _option("Use only the first rows.", "N")] = None,

@@ -83,8 +83,11 @@ def pack_rows(
     for position, row in enumerate(rows):
         try:
             options = {**(schema.constrain(row) if schema else row), **_UNSTREAMED}
-            options["use_openai_format"] = bool(row.get("tools"))
-            if row.get("tools"):  # Only the chat route parses tool calls, a row at a time.
+            # Only the chat route parses tool calls and continues a turn, a row at a time.
+            options["use_openai_format"] = bool(
+                row.get("tools") or row.get("continue_final_message")
+            )
+            if options["use_openai_format"]:
                 packs.append(Pack(lambda jobs: jobs[0], read_chat_answer, [(position, options)]))
                 continue
             options.pop("metadata", None)

@@ -30,7 +30,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from podllm.errors import HostError, StartupError
-from podllm.models.refs import ModelRef
+from podllm.models.refs import ModelRef, Role
 from podllm.system.retries import Backoff, CallFailed, wait_asked_by, with_blocking_retries
 
 T = TypeVar("T")
@@ -70,6 +70,15 @@ def list_files(ref: ModelRef, patience: float = PATIENCE) -> tuple[str, list[str
         return info.sha, [file.rfilename for file in info.siblings or []]
 
     return call_hub(ask, ref, patience=patience)
+
+
+def data_set_commit(name: str, revision: str) -> str:
+    """Return the commit that a data set's revision points at."""
+    ref = ModelRef(Role.DATA_SET, name, "the input", revision, "the part after @")
+    if constants.HF_HUB_OFFLINE:
+        raise StartupError(f"{ref} is streamed from the hub, which HF_HUB_OFFLINE forbids.")
+    ask = partial(HfApi().dataset_info, name, revision=revision, expand=["sha"])
+    return str(call_hub(lambda: ask(timeout=constants.HF_HUB_ETAG_TIMEOUT), ref).sha)
 
 
 def describe_files(

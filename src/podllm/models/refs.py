@@ -19,6 +19,7 @@ class Role(Enum):
     CONFIG = "configuration"
     ADAPTER = "adapter"
     DRAFT = "draft model"
+    DATA_SET = "data set"
 
 
 @dataclass(frozen=True)

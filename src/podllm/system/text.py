@@ -5,7 +5,8 @@ A code page cannot be told from its bytes, so nothing is guessed and no characte
 
 import codecs
 import io
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import webencodings
 from podllm.errors import InvalidRequest
 
 BLOCK_BYTES = 1 << 18
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
 
 
 class UnreadableFile(InvalidRequest, ValueError):
@@ -24,14 +26,19 @@ def unreadable(path: Path, line: int, cause: str) -> UnreadableFile:
     return UnreadableFile(f"{path}, line {line}: {cause}")
 
 
+def format_of(path: Path) -> str:
+    """Return the extension of a file's content: `.csv` for `rows.CSV.gz`."""
+    suffix = path.suffix.lower()
+    return Path(path.stem).suffix.lower() if suffix in _COMPRESSIONS else suffix
+
+
 def read_blocks(path: Path, encoding: str | None = None) -> Iterator[str]:
     """Decode a file of any size, piece by piece. `encoding` is given where `--encoding` applies."""
     name = encoding or "utf-8"
     fallback = webencodings.Encoding(name, codecs.lookup(name))
     line = 1
-    with path.open("rb") as file:
+    with closing(_read_bytes(path)) as blocks:
         try:
-            blocks = iter(partial(file.read, BLOCK_BYTES), b"")
             for text in webencodings.iter_decode(blocks, fallback, "strict")[0]:
                 # UTF-16 without a mark can be valid UTF-8, with NULs between its letters.
                 if line == 1 and text.count("\0", 0, 100) > 1:
@@ -59,6 +66,19 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
 def read_text(path: Path) -> str:
     """Decode a small file, with its line ends made `\\n`."""
     return io.StringIO("".join(read_blocks(path)), newline=None).read()
+
+
+def _read_bytes(path: Path) -> Generator[bytes, None, None]:
+    with path.open("rb") as file:
+        if not (compression := _COMPRESSIONS.get(path.suffix.lower())):
+            yield from iter(partial(file.read, BLOCK_BYTES), b"")
+            return
+        from fsspec.compression import compr
+
+        try:
+            yield from iter(partial(compr[compression](file, mode="rb").read, BLOCK_BYTES), b"")
+        except Exception as error:  # Each codec has errors of its own.
+            raise UnreadableFile(f"{path} cannot be unpacked as {compression}: {error}") from None
 
 
 def _line_ends(text: str) -> int:

@@ -2,13 +2,17 @@
 
 import csv
 import json
+import re
+from functools import partial
 
 import pyarrow
 import pytest
 from pyarrow import parquet
 
+from podllm.batch.output import write_output
+from podllm.batch.output.table import Layout
 from podllm.batch.reading.data_set import DataSet
-from podllm.batch.reading.records import RowReader
+from podllm.batch.reading.records import NO_INSTRUCTION, RowReader
 from podllm.batch.reading.template import Template
 from podllm.errors import InvalidRequest
 
@@ -96,7 +100,7 @@ def test_one_row_with_two_meanings_stops_the_batch_and_names_the_choices(data, e
 @pytest.mark.parametrize(
     ("record", "problem"),
     [
-        ({"conversations": [{"from": "observation", "value": "a"}]}, 'from "observation"'),
+        ({"conversations": [{"from": "narrator", "value": "a"}]}, 'from "narrator"'),
         ({"conversations": [{"from": "human"}]}, "must have role and content, or from and value"),
         ({"messages": [turn("user", None), HELLO]}, "the last user turn is empty"),
         ({"messages": [HELLO]}, "the prompt is empty"),
@@ -175,3 +179,148 @@ def test_a_role_that_templates_do_not_know_is_pointed_out(data):
 def test_a_table_of_ids_alone_has_no_prompts(data):
     with pytest.raises(InvalidRequest, match="no column is named prompt"):
         data({"id": "1"}, extension="csv").survey()
+
+
+@every_format
+@pytest.mark.parametrize(
+    ("record", "template"),
+    [
+        ({"context": "It is in the shed.", "question": "Where?"}, "{context} {question}"),
+        ({"question": "Which?", "choices": ["oak", "ash"], "answer": 1}, "{question} {choices}"),
+        ({"question": "Which?", "A": "oak", "B": 7}, "{question} {A} {B}"),
+        ({"question": "Which?", "option_1": "oak"}, "{question} {option_1}"),
+        ({"question": "Why?", "report": "The pump ran dry."}, "{question} {report}"),
+        ({"prompt": "Put into Dutch:", "input": "Rain"}, "{prompt} {input}"),
+        ({"title": "Floods", "text": "It rained."}, "{title} {text}"),
+        ({"instruction": "Count.", "sql_context": "t(a)"}, "{instruction} {sql_context}"),
+    ],
+)
+def test_half_a_prompt_stops_the_batch_with_a_template_that_sends_it_all(
+    data, extension, record, template
+):
+    with pytest.raises(InvalidRequest, match="may belong to the prompt") as stop:
+        data(record, extension=extension).survey()
+    assert f'use --template "{template}". To send only' in stop.value.message
+    whole = data(record, extension=extension, template=template).survey().example.input
+    assert {*re.findall(r"\w+", whole)} >= {*re.findall(r"\w+", str([*record.values()]))} - {"1"}
+    column = re.search('--column "(.+?)"', stop.value.message)[1]
+    assert data(record, extension=extension, column=column).survey().example.input == record[column]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question": "Why?", "answer": "The pump ran dry.", "subject": "high school physics"},
+        {"question": "Why?", "context": "", "choices": [], "level": "hard"},
+        {"prompt": "Why?", "reviewer": "one of the night shift"},
+    ],
+)
+def test_answers_labels_and_empty_cells_stop_nothing(data, record):
+    assert data(record).survey().example.input == "Why?"
+
+
+def test_an_input_without_its_instruction_fails(data):
+    rows = data({"input": "a"}, TASK, {"instruction": " ", "input": "b"}).rows()
+    assert [row.problem for row in rows] == [NO_INSTRUCTION, None, NO_INSTRUCTION]
+
+
+@pytest.mark.parametrize(
+    ("record", "options"),
+    [
+        ({"text": "Hi", "temperature": 1.5, "n": 3}, {"temperature": 1.5, "n": 3}),
+        ({"prompt": "Hi", "stop": "Quay", "line": 9}, {"stop": "Quay"}),
+        ({"conversation": [HI], "model": "vicuna"}, {"model": "vicuna"}),
+    ],
+)
+def test_data_that_could_be_options_stops_the_batch_until_a_flag_says_which(data, record, options):
+    with pytest.raises(InvalidRequest, match=r"--row-options.*--no-row-options"):
+        data(record).survey()
+    assert data(record, row_options=True).survey().example.fields.items() > options.items()
+    as_data = data(record, row_options=False).survey().example
+    assert len(as_data.fields) == 1
+    assert as_data.metadata.items() >= options.items()
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"id": 1, "prompt": "Hi", "n": 3, "metadata": {"by": "me"}},
+        {"input": {"prompt": "Hi", "n": 3}, "policy": {}},
+    ],
+)
+def test_a_row_that_is_only_a_job_keeps_its_options(data, record):
+    assert data(record).survey().example.fields == {"prompt": "Hi", "n": 3}
+
+
+@every_format
+def test_a_system_column_beside_other_data_stops_the_batch_until_a_flag_says_which(data, extension):
+    read = partial(data, {"system": "Be brief", "text": "Hi"}, extension=extension)
+    with pytest.raises(InvalidRequest, match=r'--system "{system}".*--column "text"'):
+        read().survey()
+    assert read(system="{system}").survey().example.input == [BRIEF, HI]
+    assert read(row_options=False).survey().example.input == "Hi"
+
+
+@every_format
+def test_sharegpts_tools_calls_and_results_become_openais(data, extension):
+    function = {"name": "depth", "parameters": {"type": "object"}}
+    steps = {
+        "human": "Hi",
+        "function_call": '{"name": "depth", "arguments": {"bay": 2}}',
+        "observation": "9 m",
+        "gpt": "Nine.",
+    }
+    turns = [{"from": name, "value": value} for name, value in steps.items()]
+    record = {"conversations": turns, "tools": json.dumps([function])}
+    (row,) = data(record, extension=extension).rows()
+    _, call, result = row.input
+    assert row.fields["tools"] == [{"type": "function", "function": function}]
+    assert call["tool_calls"][0]["function"] == {"name": "depth", "arguments": '{"bay": 2}'}
+    assert result == {"role": "tool", "content": "9 m", "tool_call_id": call["tool_calls"][0]["id"]}
+    assert row.metadata == {"reference": "Nine."}
+
+
+def test_a_last_turn_that_is_to_be_continued_is_no_reference(data):
+    (row,) = data({"messages": [HI, HELLO], "continue_final_message": True}).rows()
+    assert (row.input, row.metadata) == ([HI, HELLO], {})
+
+
+@pytest.mark.parametrize(
+    ("line", "route", "body"),
+    [
+        ({"params": {"model": "claude-x", "messages": [HI]}}, "/v1/messages", {"messages": [HI]}),
+        ({"body": {"messages": [HI]}}, "/v1/chat/completions", {"messages": [HI]}),
+        ({"body": {"prompt": "Hi"}}, "/v1/completions", {"prompt": "Hi"}),
+    ],
+)
+def test_other_providers_lines_find_their_route(data, line, route, body):
+    (row,) = data({"custom_id": "a", **line}).rows()
+    assert (row.id, row.fields["route"], row.fields["body"]) == ("a", route, body)
+
+
+@every_format
+def test_a_template_reaches_into_a_cell(data, extension):
+    record = {"trees": ["oak", "ash"], "by": {"Name": "Ann"}, "file": "a.png"}
+    read = partial(data, record, extension=extension)
+    (row,) = read(template="{trees[0]} {trees[-1]} {by.name} {file:text}").rows()
+    assert row.input == "oak ash Ann a.png"
+    assert read(column="by.name").survey().example.input == "Ann"
+    with pytest.raises(InvalidRequest, match=r"trees\[2\] leads nowhere: 2 is not in a list of 2"):
+        read(template="{trees[2]}").survey()
+
+
+@pytest.mark.parametrize("extension", ["jsonl", "json", "csv", "parquet"])
+def test_a_batchs_output_feeds_the_next_and_a_failed_row_stays_failed(tmp_path, extension):
+    shared = {"input": "Hi", "metadata": {"by": "Ann"}}
+    answer = {"output": ["{}"], "finish_reason": ["stop"], "usage": {"input": 1, "output": 1}}
+    results = [
+        {"index": 0, "id": "a", **shared, **answer, "parsed": [{"team": "sales", "id": "x"}]},
+        {"index": 1, "id": "b", **shared, "error": {"message": "It was cut off."}},
+    ]
+    layout = Layout(schema={"properties": {"team": {"type": "string"}, "id": {"type": "string"}}})
+    write_output(path := tmp_path / f"first.{extension}", lambda: results, layout)
+    template = Template.read("{parsed.team} {parsed.id} {metadata.by} {metadata.id} {output}")
+    fed, failed = DataSet(path, RowReader(template=template)).rows()
+    assert (fed.id, fed.input) == ("a", "sales x Ann a {}")
+    assert failed.problem == "it failed in the batch that wrote this file: It was cut off."
+    assert [row.problem for row in DataSet(path, RowReader("input")).rows()] == [None, None]

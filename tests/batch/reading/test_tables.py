@@ -1,10 +1,11 @@
 import csv
 import datetime
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from podllm.batch.reading.data_set import DataSet
@@ -57,8 +58,8 @@ def test_a_named_column_wins_in_any_letter_case(read):
 
 
 def test_a_row_with_too_many_cells_or_no_prompt_fails_alone(read):
-    split, empty, fine = read('id,prompt\n1,Hello, world\n2\n3,"two\nlines"\n')
-    assert "has 3 cells and the header 2" in split.problem
+    split, empty, fine = read('id,prompt\n1,Hello, world\n2,\n3,"two\nlines"\n')
+    assert "header has 2 cells and this row 3" in split.problem
     assert (empty.place, empty.problem) == ("rows.csv, line 3", "the prompt is empty.")
     assert (fine.input, fine.problem) == ("two\nlines", None)
 
@@ -73,6 +74,12 @@ def test_a_row_with_too_many_cells_or_no_prompt_fails_alone(read):
         ("prompt,Prompt\nx,y\n", "line 1: two columns"),
         ('id,prompt\n1,x\n2,"never closed\n3,y\n', "line 3: a cell begins with a double quote"),
         ('id,prompt\n1,"Hi" she said\n', "line 2: a cell begins with a double quote"),
+        ("Lovely hotel\nCold soup\n", "line 1: 'Lovely hotel' may be .*--column \"Lovely hotel"),
+        ("oak\nash\n", "line 1: 'oak' may be a title or a prompt"),
+        ("id,text,tag\n1,It broke\nin two,bad\n", "line 2: the header has 3 cells and this row 2"),
+        ("id,text\n1,It broke\nin two\n", "line 3: the header has 2 cells and this row 1"),
+        ('by\ttext\nAnn\t"Good\nBo\tIt is 9"\n', "line 2: a double quote joins the lines up to 3"),
+        ('id,text\nT1,"Good\nT2,So so\nT3,It is 9"\n', "line 2: a double quote joins .* up to 4"),
     ],
 )
 def test_an_unclear_table_is_refused_with_its_line(read, text, message):
@@ -85,6 +92,9 @@ def test_an_unclear_table_is_refused_with_its_line(read, text, message):
     delimiter=st.sampled_from(",;\t"),
 )
 def test_whatever_a_csv_writer_wrote_is_read_back(tmp_path_factory, prompts, delimiter):
+    # Such a cell could as well be two rows with a stray quote each, which stops the batch.
+    looks_like_a_row = r"[\r\n].*\t" if delimiter == "\t" else rf"[\r\n]0+{delimiter}"
+    assume(not any(re.search(looks_like_a_row, prompt) for prompt in prompts))
     path = tmp_path_factory.getbasetemp() / "written.csv"
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=delimiter).writerows([("id", "prompt"), *enumerate(prompts)])
@@ -110,3 +120,10 @@ def test_parquet_without_the_column_or_damaged_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(InvalidRequest, match="cannot be read as Parquet"):
         DataSet(path).survey()
+
+
+def test_parquets_binary_text_is_text(tmp_path):
+    pq.write_table(pa.table({"text": ["é".encode(), b"\xff\xfe"]}), tmp_path / "rows.parquet")
+    text, other = DataSet(tmp_path).rows()
+    assert text.input == "é"
+    assert "neither UTF-8 text nor known media" in other.problem

@@ -161,10 +161,14 @@ def _read(
     """Yield groups a little ahead of the engines. Ray alone would fill its whole store."""
     import ray
 
+    if data.commit:
+        options.config.export()  # For the hub's client.
     lead = options.jobs_at_once * (options.instances or 1) + internals.BLOCKS_PER_READ
     try:
         for number, group in enumerate(unsaved_groups(data.rows(), saved, options.batch_size)):
             ray.get(counter.reach.remote(number - lead))
+            for row in group:
+                row.load_media()  # The other nodes do not have this one's files.
             yield pack(group)
     except PodllmError as error:
         yield pack(error)

@@ -17,7 +17,11 @@ def folded(name: str) -> str:
 
 def find_column(names: Iterable[str], column: str | None) -> str | None:
     """The name, as the file spells it, of `column` or else of the usual prompt column."""
-    names = list(names)
+    return _find_column(tuple(names), column)
+
+
+@lru_cache(1024)  # Each row asks the same.
+def _find_column(names: tuple[str, ...], column: str | None) -> str | None:
     if column in names:
         return column
     usual = (*PROMPT_COLUMNS, "instruction", *CONVERSATION_COLUMNS)

@@ -1,49 +1,55 @@
-"""A file, or a folder of them, as one numbered run of rows."""
+"""Files, folders and published data sets, as one numbered run of rows."""
 
 import hashlib
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, groupby, islice
 from pathlib import Path
 
+from podllm.batch.reading.folders import EXTENSIONS, JSON, TABLES, file_digest, find_data
 from podllm.batch.reading.json_files import read_json
-from podllm.batch.reading.parquet import read_parquet
-from podllm.batch.reading.records import Row, RowReader
+from podllm.batch.reading.media import Folder, kind_of_file
+from podllm.batch.reading.parquet import parquet_records, read_records
+from podllm.batch.reading.published import HUB, PublishedData, is_published
+from podllm.batch.reading.records import NO_INSTRUCTION, Row, RowReader
+from podllm.batch.reading.sheets import sheet_lines
 from podllm.batch.reading.tables import read_table
 from podllm.batch.reading.template import as_text
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import show
-from podllm.system.text import read_lines
+from podllm.fields.values import json_or_text
+from podllm.system.text import format_of, read_lines, unreadable
 
-_JSON = (".jsonl", ".ndjson", ".json")
-_TABLES = (".csv", ".tsv", ".tab")
-_PLAIN = (".txt", ".text")
-_EXTENSIONS = (*_JSON, *_TABLES, ".parquet", *_PLAIN)
 _ROWS_BETWEEN_CHECKS = 64
+_MOST_FILES_NOTED = 5
+_BINARY = (".parquet", ".xlsx")
 _ARCHIVE_MARKS = (b"\x1f\x8b", b"PK\x03\x04", b"PAR1", b"(\xb5/\xfd", b"\xd0\xcf\x11", b"%PDF-")
 
 
 class DataFile:
-    def __init__(self, path: Path, encoding: str | None) -> None:
+    def __init__(self, path: Path, encoding: str | None, sheet: str | None = None) -> None:
         self.path = path
-        self._location = path.resolve()  # A Ray worker reads from another working folder.
-        self._extension = path.suffix.lower()
-        if self._extension not in (*_EXTENSIONS, ""):
-            raise InvalidRequest(f"{path}: the extension must be one of {', '.join(_EXTENSIONS)}.")
+        self._location = path.absolute()  # A Ray worker reads from another working folder.
+        self._extension = format_of(path)
+        if self._extension not in (*EXTENSIONS, ""):
+            raise InvalidRequest(f"{path}: the extension must be one of {', '.join(EXTENSIONS)}.")
         self._stamp = self._current_stamp()
-        self._encoding = encoding or "utf-8"
+        self._encoding, self._sheet = encoding or "utf-8", sheet
+        is_text = self._extension not in _BINARY and self._extension == path.suffix.lower()
         with path.open("rb") as file:
-            if self._extension != ".parquet" and file.read(8).startswith(_ARCHIVE_MARKS):
-                advice = "Unpack it, or save it as CSV."
+            if is_text and file.read(8).startswith(_ARCHIVE_MARKS):
+                advice = "Unpack it, or give it the extension of its format, such as .jsonl.gz."
                 raise InvalidRequest(f"{path} is an archive or a document, not text. {advice}")
 
     def digest(self) -> bytes:
-        with self._location.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
+        return file_digest(self._location)
 
     def rows(self, reader: RowReader) -> Iterator[Row]:
-        unit = "row" if self._extension == ".parquet" else "line"
-        numbered = self._read(reader)
+        unit = "row" if self._extension in _BINARY else "line"
+        numbered = self._read(reader.within(Folder(str(self._location.parent.resolve()))))
+        has_instructions = False
         while True:
             try:
                 some = list(islice(numbered, _ROWS_BETWEEN_CHECKS))
@@ -51,21 +57,35 @@ class DataFile:
                 self._refuse_if_changed()
             if not some:
                 return
+            has_instructions |= any(row.column == "instruction" for _, row in some)
             for number, row in some:
+                if has_instructions and row.column == "input":
+                    row.problem = row.problem or NO_INSTRUCTION
                 row.place = f"{self.path.name}, {unit} {number}"
                 yield row
 
     def _read(self, reader: RowReader) -> Iterator[tuple[int, Row]]:
-        if self._extension in _JSON:
-            yield from read_json(self._location, self._encoding, reader)
-        elif self._extension in _TABLES:
-            yield from read_table(self._location, self._encoding, reader)
-        elif self._extension == ".parquet":
-            yield from read_parquet(self._location, reader)
-        else:
-            for number, line in enumerate(read_lines(self._location, self._encoding), 1):
-                if line.strip():
-                    yield number, reader.from_json(line.rstrip("\r\n"))
+        path = self._location
+        if self._extension in JSON:
+            return read_json(path, self._encoding, reader)
+        if self._extension in TABLES:
+            return read_table(path, partial(read_lines, path, self._encoding), reader)
+        if self._extension == ".xlsx":
+            return read_table(path, partial(sheet_lines, path, self._sheet), reader)
+        if self._extension == ".parquet":
+            return read_records(parquet_records(path), reader, path)
+        return self._read_texts(reader)
+
+    def _read_texts(self, reader: RowReader) -> Iterator[tuple[int, Row]]:
+        as_it_is = "line" in (reader.column, *reader.template_columns)
+        for number, line in enumerate(read_lines(self._location, self._encoding), 1):
+            if not as_it_is and line.startswith("{") and isinstance(json_or_text(line), dict):
+                advice = (
+                    "Rename the file to .jsonl or, to send each line as it is, use --column line."
+                )
+                raise unreadable(self.path, number, f"this line is a JSON object. {advice}")
+            if (text := line.rstrip("\r\n")).strip():
+                yield number, reader.from_json({"line": text} if as_it_is else text)
 
     def _current_stamp(self) -> tuple[int, int]:
         status = self._location.stat()
@@ -74,6 +94,28 @@ class DataFile:
     def _refuse_if_changed(self) -> None:
         if not self._location.exists() or self._current_stamp() != self._stamp:
             raise InvalidRequest(f"{self.path} changed while it was being read.")
+
+
+class MediaFiles:
+    """Pictures or recordings. Each is a row, with its path as the `id`."""
+
+    def __init__(self, folder: Path, paths: Iterable[Path]) -> None:
+        self._folder = Folder(str(folder.resolve()))
+        self._names = [path.relative_to(folder).as_posix() for path in paths]
+
+    def digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for name in self._names:
+            with suppress(FileNotFoundError):  # A broken link fails as a row.
+                digest.update(file_digest(Path(self._folder.root, name)))
+        return digest.digest()
+
+    def rows(self, reader: RowReader) -> Iterator[Row]:
+        reader = reader.within(self._folder)
+        for number, name in enumerate(self._names, 1):
+            row = reader.from_table({"id": name, str(kind_of_file(name)): name})
+            row.place = f"{Path(self._folder.root).name}, file {number}"
+            yield row
 
 
 @dataclass
@@ -85,37 +127,73 @@ class Survey:
     example: Row | None = None
     """The first row that can be sent."""
     has_requests: bool = False
+    media_bytes: int = 0
     notes: list[str] = field(default_factory=list)
 
 
 class DataSet:
     def __init__(
         self,
-        path: Path,
+        inputs: Path | Sequence[str],
         reader: RowReader | None = None,
         skip: Container[Path] = (),
         encoding: str | None = None,
         limit: int | None = None,
+        *,
+        split: str | None = None,
+        subset: str | None = None,
+        commit: str | None = None,
     ) -> None:
-        """Find the files. `skip` holds the resolved paths of the batch's own, which are no data."""
-        self._path = path
+        """Find the files. `skip` holds the resolved paths of the batch's own, which are no data.
+
+        `commit` is the one at which an earlier run read a data set on the hub.
+        """
+        names = [str(inputs)] if isinstance(inputs, Path) else inputs
+        self._name = ", ".join(names)
         self._reader = reader or RowReader()
         self._limit = limit
         self.only: Container[int] | None = None
         """The indexes of the rows to give, where not all are wanted."""
+        self.commit: str | None = None
         self._ignored: list[Path] = []
+        self._files: list[DataFile | MediaFiles | PublishedData] = []
+        for name in names:
+            if name.startswith(HUB) and len(names) > 1:
+                raise InvalidRequest(f"{name} must be the only input.")
+            if name.startswith(HUB) or is_published(Path(name)):
+                if encoding:
+                    raise InvalidRequest(f"--encoding cannot go with {name}. Name its files.")
+                self._files.append(published := PublishedData(name, split, subset, commit))
+                self.commit = published.commit
+            else:
+                self._add(Path(name), skip, encoding, split, subset)
+
+    def _add(
+        self,
+        path: Path,
+        skip: Container[Path],
+        encoding: str | None,
+        split: str | None,
+        sheet: str | None,
+    ) -> None:
         if path.is_dir():
-            entries = [entry for entry in sorted(path.iterdir()) if entry.resolve() not in skip]
-            entries = [entry for entry in entries if not entry.name.startswith((".", "~$"))]
-            paths = [e for e in entries if e.suffix.lower() in _EXTENSIONS and not e.is_dir()]
-            self._ignored = [entry for entry in entries if entry not in paths]
-        elif path.is_file():
-            paths = [path]
-        elif path.exists():
-            raise InvalidRequest(f"{path} is not a file. The input is read more than once.")
+            folder = path
+            paths, ignored = find_data(path, split, lambda one: _is_output(one, encoding))
+            paths = [one for one in paths if one.resolve() not in skip]
+            self._ignored += [one for one in ignored if one.resolve() not in skip]
+        elif not path.is_file():
+            cause = "is not a file. The input is read more than once"
+            raise InvalidRequest(f"{path} {cause if path.exists() else 'does not exist'}.")
+        elif split:
+            raise InvalidRequest(f"--split chooses among a folder's files, and {path} is one file.")
         else:
-            raise InvalidRequest(f"{path} does not exist.")
-        self._files = [DataFile(path, encoding) for path in paths]
+            folder, paths = path.parent, [path]
+        if sheet and any(format_of(one) != ".xlsx" for one in paths):
+            raise InvalidRequest(f"{path} has no subsets and no sheets. Leave out --subset.")
+        if paths and kind_of_file(paths[0].name):
+            self._files.append(MediaFiles(folder, paths))
+        else:
+            self._files += [DataFile(one, encoding, sheet) for one in paths]
 
     def rows(self) -> Iterator[Row]:
         rows = (row for file in self._files for row in file.rows(self._reader))
@@ -129,12 +207,14 @@ class DataSet:
         """Read everything once, so that a fault on the last line costs no model load."""
         digests = b"".join(file.digest() for file in self._files)
         survey = Survey(hashlib.sha256(digests).hexdigest())
-        survey.notes += [f"{path} is not a data file, and is left out." for path in self._ignored]
+        noted, more = self._ignored[:_MOST_FILES_NOTED], self._ignored[_MOST_FILES_NOTED:]
+        survey.notes += [f"{path} is not a data file, and is left out." for path in noted]
+        survey.notes += [f"Further files that are left out: {len(more):,}."] if more else []
         custom_ids: set[str] = set()
         for _file_name, rows in groupby(self.rows(), lambda row: row.place.rpartition(",")[0]):
             self._survey_file(rows, survey, custom_ids)
         if not survey.rows:
-            raise InvalidRequest(" ".join([f"{self._path} holds no rows.", *survey.notes]))
+            raise InvalidRequest(" ".join([f"{self._name} holds no rows.", *survey.notes]))
         return survey
 
     def _survey_file(self, rows: Iterable[Row], survey: Survey, custom_ids: set[str]) -> None:
@@ -150,6 +230,7 @@ class DataSet:
                 good += 1
                 survey.example = survey.example or row
             survey.has_requests |= row.is_request
+            survey.media_bytes += row.media_bytes
             for kind, note in _notes(row, custom_ids):
                 notes.setdefault(kind, f"{row.place}: {note}")
         survey.rows += good + bad
@@ -159,6 +240,14 @@ class DataSet:
         survey.notes += notes.values()
         if bad:
             survey.notes.append(f"Rows that will get an error: {bad:,}. {first_problem}")
+
+
+def _is_output(path: Path, encoding: str | None) -> bool:
+    """Whether an earlier batch wrote this file."""
+    if path.suffix.lower() in (*JSON, ".csv", ".parquet"):
+        with suppress(InvalidRequest, StopIteration):
+            return next(DataFile(path, encoding).rows(RowReader())).is_result
+    return False
 
 
 def _notes(row: Row, custom_ids: set[str]) -> Iterator[tuple[str, str]]:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mode
 
-from podllm.batch.reading.columns import find_column
-from podllm.system.text import unreadable
+from podllm.batch.reading.columns import find_column, folded
+from podllm.batch.reading.lookup import locate
+from podllm.system.text import format_of, unreadable
 
 FENCE = "```"
 """Surrounds a table that was copied from a chat or from Markdown."""
@@ -17,6 +18,11 @@ _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"
 """A delimiter that text does not hold, so that a lone column keeps its unquoted commas."""
 _SENTENCE = re.compile(r"\S+\s+\S+\s+\S|[.?!,\u3002\uff1f\uff01]$")
+_USUAL_NAME = re.compile(
+    r"(\w+_)?(sentence|review|comment|content|body|message|quer(y|ie)|tweet|post|description|title"
+    r"|headline|abstract|document|passage|paragraph|article|phrase|utterance|ticket|feedback|line"
+    r"|prompt|text|question|image|audio|file|file_?name|path|url)s?(_\w+)?"
+)
 
 ColumnCheck = Callable[[list[str]], str | None]
 """Says why a table with these columns has no prompt."""
@@ -37,7 +43,8 @@ class Line:
 
 def find_header(path: Path, head: list[str], column: str | None, check: ColumnCheck) -> Line | None:
     """Find the header among `head`, the file's first lines. An empty file has none."""
-    readings = [_split(head, delimiter) for delimiter in _DELIMITERS]
+    is_sheet = format_of(path) == ".xlsx"
+    readings = [_split(head, delimiter) for delimiter in ("," if is_sheet else _DELIMITERS)]
     if not all(readings):
         return None
     # A line that heads a table of its own width beats a title that just says "Text".
@@ -45,13 +52,14 @@ def find_header(path: Path, head: list[str], column: str | None, check: ColumnCh
         ((not _heads_table(line, lines[place + 1 :]), line.number, -len(line.cells)), line)
         for lines in readings
         for place, line in enumerate(lines)
-        if find_column(line.names, column) and (column or not _is_data(line, lines[:place]))
+        if (column and locate(line.names, column))
+        or (not column and find_column(line.names, None) and not _is_data(line, lines[:place]))
     ]
     if ranked:
         _, header = min(ranked, key=lambda candidate: candidate[0])
     else:
         header = _only_column(path, readings, check)
-    return header if len(header.cells) > 1 else replace(header, delimiter=_ONE_COLUMN)
+    return header if is_sheet or len(header.cells) > 1 else replace(header, delimiter=_ONE_COLUMN)
 
 
 def _split(head: list[str], delimiter: str) -> list[Line]:
@@ -84,11 +92,13 @@ def _only_column(path: Path, readings: list[list[Line]], check: ColumnCheck) -> 
     if problem := check(header.names):
         raise unreadable(path, header.number, problem)
     may_be_title = below and below[0].number > header.number + 1 and _could_be_header(below[0])
-    if may_be_title or not _could_be_header(header):
+    name = header.names[0]
+    is_usual = len(header.names) > 1 or (" " not in name and _USUAL_NAME.fullmatch(folded(name)))
+    if may_be_title or not _could_be_header(header) or not is_usual:
         raise unreadable(
             path,
             header.number,
-            f"{header.names[0][:60]!r} may be a title or a prompt, and not a column's name. Add a "
-            "line that says prompt above the prompts, or name the column with --column.",
+            f"{name[:60]!r} may be a title or a prompt, and not a column's name. Add a line that "
+            f'says prompt above the prompts or, if it is the name, use --column "{name[:60]}".',
         )
     return header

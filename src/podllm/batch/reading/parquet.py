@@ -1,6 +1,7 @@
-"""Parquet files, which need the extra `parquet`."""
+"""Parquet files, which need the extra `parquet`, and other records with typed columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,17 @@ from pydantic_core import to_jsonable_python
 from podllm.batch.reading.records import Row, RowReader
 from podllm.errors import InvalidRequest
 
-_ROWS_AT_ONCE = 256
+ROWS_AT_ONCE = 64
 _BUFFER_BYTES = 1 << 20
 
 
-def read_parquet(path: Path, reader: RowReader) -> Iterator[tuple[int, Row]]:
-    for number, record in enumerate(parquet_records(path), 1):
+def read_records(
+    records: Iterable[dict[str, Any]], reader: RowReader, source: object
+) -> Iterator[tuple[int, Row]]:
+    for number, record in enumerate(records, 1):
         if number == 1 and (problem := reader.missing_column_message(record)):
-            raise InvalidRequest(f"{path}: {problem}")
-        values = to_jsonable_python(record, bytes_mode="base64", fallback=str)
-        yield number, reader.from_table(values, next(iter(values)))
+            raise InvalidRequest(f"{source}: {problem}")
+        yield number, reader.from_table(_as_json(record))
 
 
 def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
@@ -31,7 +33,20 @@ def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
     try:
         # Without a buffer size a whole row group, often the whole file, is held in memory.
         with ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
-            for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+            for batch in file.iter_batches(ROWS_AT_ONCE, use_threads=False):
                 yield from batch.to_pylist()
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise InvalidRequest(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _as_json(value: Any) -> Any:
+    """Convert a value to JSON's types. Bytes that are no text stay, since they may be media."""
+    if isinstance(value, dict):
+        return {name: _as_json(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if not isinstance(value, bytes):
+        return to_jsonable_python(value, fallback=str)
+    with suppress(UnicodeDecodeError):
+        return value if b"\0" in value else value.decode()
+    return value

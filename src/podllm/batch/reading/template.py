@@ -34,11 +34,13 @@ class Template:
             )
         return cls(text, columns)
 
-    def fill(self, cells: Mapping[str, Any]) -> str:
-        """Substitute the cells in one pass, so braces in a cell stay as they are."""
-        return _BRACES.sub(
-            lambda mark: as_text(cells[mark[1]]) if mark[1] else mark[0][0], self.text
-        )
+    def fill(self, cells: Mapping[str, list[Any]]) -> list[Any]:
+        """Return the pieces of the prompt, texts and media. Braces in a cell stay as they are."""
+        pieces, end = [], 0
+        for mark in _BRACES.finditer(self.text):
+            pieces += [self.text[end : mark.start()], *(cells[mark[1]] if mark[1] else mark[0][0])]
+            end = mark.end()
+        return [*pieces, self.text[end:]]
 
 
 def as_text(cell: Any) -> str:
