@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.conditions import HANG_TIMEOUT_S, Conditions
-from benchmarks.parts import large_batch, offline, parsed, scaling, sweep, worker
+from benchmarks.parts import download, large_batch, offline, parsed, scaling, sweep, worker
 from benchmarks.report import describe_machine, replace_section
 from benchmarks.rounds import take_turns
 from builder.tools import ROOT, nvidia_gpus
@@ -22,6 +22,7 @@ PARTS = {
     "scaling": scaling.PART,
     "sweep": sweep.PART,
     "offline": offline.PART,
+    "download": download.PART,
 }
 CONTENDERS = list(dict.fromkeys(name for part in PARTS.values() for name in part.contenders))
 PAGE = ROOT / "docs/development/benchmarks.md"
@@ -41,7 +42,7 @@ def read_arguments(words: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    add("--rounds", type=int, help="by default 3 for worker, large and parsed, else 1")
+    add("--rounds", type=int, help="by default 3 for worker, large, parsed and download, else 1")
     add("--scale", type=float, default=1, help="the share of each load's jobs to run")
     add(
         "--option",
@@ -70,9 +71,9 @@ def fetch_model(name: str | None, scratch: Path) -> str:
         return str(make_fast_model(scratch / "fast-model"))
     if Path(name).exists():
         return str(Path(name).resolve())
-    with Process("-m", "podllm", "download", MODEL_NAME=name) as download:
-        if download.wait(HANG_TIMEOUT_S):
-            sys.exit(download.log)
+    with Process("-m", "podllm", "download", MODEL_NAME=name) as fetching:
+        if fetching.wait(HANG_TIMEOUT_S):
+            sys.exit(fetching.log)
     return name
 
 

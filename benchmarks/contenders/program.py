@@ -12,9 +12,9 @@ from tests.support.process import Process
 _MARK = "Figures: "
 
 
-def run_program(name: str, conditions: Conditions, *arguments: str) -> Figures:
+def run_program(name: str, conditions: Conditions, *arguments: str, **variables: str) -> Figures:
     given = json.dumps(asdict(conditions))
-    with Process("-m", f"{__package__}.{name}", given, *arguments) as program:
+    with Process("-m", f"{__package__}.{name}", given, *arguments, **variables) as program:
         figures: Figures = json.loads(program.wait_for(_MARK + r"(\{.*\})", HANG_TIMEOUT_S)[1])
     return figures
 

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.__main__ import PAGE, PARTS
-from benchmarks.parts import large_batch, offline, parsed, scaling, sweep, worker
+from benchmarks.parts import download, large_batch, offline, parsed, scaling, sweep, worker
 from benchmarks.queued_worker import FORMS
 from benchmarks.report import number, replace_section
 
@@ -50,6 +50,14 @@ def test_a_large_batch_is_held_against_the_bare_engine(tmp_path):
 def test_parsed_streams_are_held_against_the_baseline(tmp_path):
     table = parsed.report({"baseline": {"reasoning": 500}, "podllm": {"reasoning": 100}}, tmp_path)
     assert cells(table, "reasoning") == ["500", "100", "0.2x"]
+
+
+def test_a_download_is_held_against_the_hub_clients_better_mode(tmp_path):
+    http, _, xet, _ = download.CASES
+    results = {"hub": {http: 100, xet: 200}, "hub_fast": {xet: 400}, "podllm": {http: 90, xet: 300}}
+    table = download.report(results, tmp_path)
+    assert cells(table, http) == ["100", "-", "90", "0.9x"]
+    assert cells(table, xet) == ["200", "400", "300", "0.75x"]
 
 
 def test_offline_speeds_are_held_against_llm_generate(tmp_path):

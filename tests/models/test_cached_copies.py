@@ -81,6 +81,13 @@ def make_a_hole(path):
         file.write(WEIGHTS[2_000_000:])
 
 
+def lose_pages(path):
+    """What a host's crash leaves of a file that had not all reached the disk."""
+    before = path.stat()
+    make_a_hole(path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 @pytest.mark.parametrize("is_older", [False, True])
 def test_a_sound_copy_is_used_without_the_hub_or_reading_its_weights(
     hub, cache, start, monkeypatch, caplog, is_older
@@ -102,15 +109,26 @@ def test_a_sound_copy_is_used_without_the_hub_or_reading_its_weights(
         (NAME, lambda path: overwrite(path, 5000, later=60)),
         (NAME, lambda path: overwrite(path, 8, later=0)),
         (NAME, lambda path: os.truncate(path, 5000)),
+        (NAME, lose_pages),
         (NAME, lambda path: path.resolve().unlink()),
         ("tokenizer.json", lambda path: overwrite(path, 3, later=0)),
     ],
-    ids=["written to", "header", "cut short", "gone", "small"],
+    ids=["written to", "header", "cut short", "crashed", "gone", "small"],
 )
 def test_a_damaged_file_and_no_other_is_fetched_again(hub, start, name, damage):
     damage(start().folder / name)
     hub.downloads.clear()
     assert (files_of(start().folder), hub.downloaded()) == (MODEL, {name})
+
+
+def test_zeros_that_a_disk_stores_as_a_hole_are_hashed_only_once(hub, cache, start):
+    zeroed = WEIGHTS[:100_000] + bytes(1_900_000) + WEIGHTS[2_000_000:]
+    hub.publish("Org/Model", SMALL | {NAME: zeroed})
+    lose_pages((folder := start().folder) / NAME)
+    hub.downloads.clear()
+    assert not checksums.has_receipt(folder, NAME)
+    start()
+    assert (checksums.has_receipt(folder, NAME), hub.downloads) == (True, [])
 
 
 def test_weights_that_two_older_workers_spoilt_are_fetched_again(hub, cache, download):

@@ -16,6 +16,7 @@ from podllm.models.transfer import Transfer
 from podllm.system.processes import in_fork
 from tests.models.samples import MODEL, SMALL, WEIGHTS, folder_in
 from tests.support.hub import etag_of, files_of
+from tests.support.process import Process
 
 NAME = "model.safetensors"
 THIRD = len(WEIGHTS) // 3
@@ -183,6 +184,22 @@ def test_a_xet_download_that_breaks_off_goes_on_through_xet(hub, weights, downlo
     hub.offers_xet, hub.largest_over_http, hub.xet_breaks_at = True, 1000, 2_000_000
     assert files_of(folder_in(download())) == MODEL
     assert hub.xet_breaks_at is None
+
+
+def test_large_and_small_pieces_are_hashed_in_their_order(hub, weights, download):
+    hub.offers_xet, hub.xorb_size = True, 1_400_000
+    assert files_of(folder_in(download())) == MODEL
+    assert sorted(hub.xet_offsets) == [0, 1_400_000, 2_800_000]
+
+
+@pytest.mark.parametrize(("chosen", "connections"), [({}, 16), ({"HF_XET_HP": "0"}, 4)])
+def test_xet_runs_in_high_performance_mode_unless_the_user_chose(chosen, connections):
+    program = (
+        "from podllm.models.download import _tune_for_xet; _tune_for_xet(); import hf_xet;"
+        "print('connections:', hf_xet.XetConfig()['client.ac_initial_download_concurrency'])"
+    )
+    with Process("-c", program, **chosen) as process:
+        assert int(process.wait_for(r"connections: (\d+)")[1]) == connections
 
 
 def test_a_hub_client_that_has_moved_its_xet_session_is_named(weights, monkeypatch):

@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path, PurePosixPath
 from unittest import mock
@@ -21,7 +22,8 @@ _TREE = re.compile(r"/api/(datasets/.+?)/(?:tree|paths-info)/([^/]+)(?:/(.+))?")
 _FILE = re.compile(r"/(.+?)/resolve/([^/]+)/(.+)")
 _XET = re.compile(r"/xet/(token|v\d/reconstructions|xorbs)/(\w+)")
 _IN_LFS = (".safetensors", ".bin", ".pt", ".model")
-_XET_CHUNK, _XORB_CHUNKS = 50_000, 10
+_XET_CHUNK = 50_000
+_PACED_PIECE = 1 << 20
 
 
 def files_of(folder):
@@ -76,6 +78,11 @@ class Hub:
         """Where each piece that was fetched through Xet begins."""
         self.xet_breaks_at = None
         """Xet refuses, once, the piece that begins at this offset."""
+        self.xorb_size = 10 * _XET_CHUNK
+        """The real hub's have up to 64 MB."""
+        self.connection_speed = None
+        """Bytes a second, for each download by itself."""
+        self.etag_of, self.xorbs_of = cache(etag_of), cache(_xorbs)
         self.largest_over_http = None
         """Where the real hub has 50 GB."""
         self.honours_ranges = True
@@ -86,7 +93,7 @@ class Hub:
         self.holding, self.release = threading.Event(), threading.Event()
 
     def __enter__(self):
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         self.environment = {"HF_ENDPOINT": self.url}
@@ -116,6 +123,10 @@ def hub_in_this_process():
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
         with mock.patch.multiple(constants, ENDPOINT=hub.url, HUGGINGFACE_CO_URL_TEMPLATE=template):
             yield hub
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256  # Xet opens many connections at once, and a dropped one waits 1 s.
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -178,7 +189,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.server.hub
         repository = hub.repositories[name]
         data = repository.commits[commit][file]
-        etag = etag_of(file, data)
+        etag = hub.etag_of(file, data)
         headers = {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}
         if hub.offers_xet and file.endswith(_IN_LFS):
             hub.xet_files[etag] = data
@@ -194,7 +205,7 @@ class _Handler(BaseHTTPRequestHandler):
         asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
         offset = int(asked[1]) if asked and hub.honours_ranges else 0
         hub.downloads.append(Download(name, file, offset))
-        rest = data[offset : int(asked[2]) + 1 if asked and asked[2] else None]
+        rest = memoryview(data)[offset : int(asked[2]) + 1 if asked and asked[2] else None]
         self._answer(206 if offset else 200, headers | {"Content-Length": len(rest)})
         with suppress(ConnectionError):
             if hub.hold_after and len(rest) > hub.hold_after:
@@ -203,7 +214,7 @@ class _Handler(BaseHTTPRequestHandler):
                 hub.holding.set()
                 hub.release.wait()
                 rest = rest[sent:]
-            self.wfile.write(rest[: hub.cut_after])
+            self._send(rest[: hub.cut_after])
         return None
 
     def _serve_xet(self, route, key):
@@ -215,27 +226,25 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(
                 200, dict(zip(names, access.values(), strict=True)), json.dumps(access).encode()
             )
-        data, step = hub.xet_files[key[:64]], _XET_CHUNK * _XORB_CHUNKS
+        data, step = hub.xet_files[key[:64]], hub.xorb_size
+        xorbs = hub.xorbs_of(data, step)
         if route == "xorbs":
             offset = int(key[64:])
             if offset == hub.xet_breaks_at:
                 hub.xet_breaks_at = None
                 return self._answer(404)
             hub.xet_offsets.append(offset)
-            return self._answer(206, body=_xorb(data[offset : offset + step]))
+            return self._answer(206, body=xorbs[offset])
         first, last = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups()
         if not route.startswith("v1") or int(first) >= len(data):
             return self._answer(416 if route.startswith("v1") else 404)
         plan = {"offset_into_first_range": int(first) % step, "terms": [], "fetch_info": {}}
         for offset in range(int(first) // step * step, min(int(last) + 1, len(data)), step):
-            piece = data[offset : offset + step]
-            name = hashlib.sha256(piece).hexdigest()
-            chunks = {"start": 0, "end": -(-len(piece) // _XET_CHUNK)}
-            plan["terms"].append({"hash": name, "unpacked_length": len(piece), "range": chunks})
-            url, span = (
-                f"{hub.url}/xet/xorbs/{key}{offset}",
-                {"start": 0, "end": len(_xorb(piece)) - 1},
-            )
+            size, url = min(step, len(data) - offset), f"{hub.url}/xet/xorbs/{key}{offset}"
+            name = hashlib.sha256(url.encode()).hexdigest()
+            chunks = {"start": 0, "end": -(-size // _XET_CHUNK)}
+            plan["terms"].append({"hash": name, "unpacked_length": size, "range": chunks})
+            span = {"start": 0, "end": len(xorbs[offset]) - 1}
             plan["fetch_info"][name] = [{"range": chunks, "url": url, "url_range": span}]
         return self._answer(200, body=json.dumps(plan).encode())
 
@@ -246,10 +255,23 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body)
+        self._send(memoryview(body))
+
+    def _send(self, body):
+        if not (speed := self.server.hub.connection_speed):
+            self.wfile.write(body)
+            return
+        began = time.monotonic()
+        for start in range(0, len(body), _PACED_PIECE):
+            time.sleep(max(0, began + start / speed - time.monotonic()))
+            self.wfile.write(body[start : start + _PACED_PIECE])
 
     def log_message(self, *_):
         pass
+
+
+def _xorbs(data, size):
+    return {start: _xorb(data[start : start + size]) for start in range(0, len(data), size)}
 
 
 def _xorb(data):

@@ -1,7 +1,8 @@
 """Holds cached files to the hub's checksums, without reading the weights at every start.
 
 A file that has matched gets a receipt, `verified/COMMIT/NAME` beside `snapshots`. It is trusted
-until it is written to again.
+until it is written to again, or shows what a host's crash leaves of data that had not reached the
+disk: a shorter length or a hole. So no download has to wait for the disk.
 """
 
 import hashlib
@@ -70,7 +71,8 @@ def read_listing(snapshot: Path) -> list[str]:
 
 
 def write_receipt(snapshot: Path, name: str, etag: str, size: int, matched: bool = True) -> None:
-    text = json.dumps({"etag": etag, "size": size, "matched": matched})
+    is_sparse = _has_holes(snapshot / name)  # ZFS, for one, stores runs of zeros as holes.
+    text = json.dumps({"etag": etag, "size": size, "matched": matched, "sparse": is_sparse})
     storage.write_text(_receipt(snapshot, name), text, snapshot.parents[1])
 
 
@@ -80,7 +82,8 @@ def has_receipt(snapshot: Path, name: str) -> bool:
         file, receipt = (snapshot / name).stat(), _receipt(snapshot, name)
         noted = json.loads(receipt.read_bytes())
         is_unchanged = file.st_size == noted["size"] and file.st_mtime <= receipt.stat().st_mtime
-        return bool(noted["matched"] and is_unchanged)
+        is_whole = noted.get("sparse") or not _has_holes(snapshot / name)
+        return bool(noted["matched"] and is_unchanged and is_whole)
     except (OSError, ValueError, KeyError):
         return False
 
@@ -117,7 +120,7 @@ def _expected(snapshot: Path, name: str) -> tuple[str, int] | None:
 
 def _has_holes(path: Path) -> bool:
     """Whether a writable file is sparse, as after two downloads into one file."""
-    with suppress(OSError), path.open("rb") as file:
+    with suppress(OSError, AttributeError), path.open("rb") as file:  # Windows cannot tell.
         return os.access(path, os.W_OK) and file.seek(0, os.SEEK_HOLE) < path.stat().st_size
     return False
 

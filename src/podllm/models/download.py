@@ -17,6 +17,7 @@ from podllm.models import cache, storage
 from podllm.models.locate import CacheDirs, ResolvedModel, keep_found, locate_all
 from podllm.models.page_cache import read_ahead
 from podllm.models.refs import ModelRef
+from podllm.system.memory import keep_freed_memory, memory_limit
 from podllm.system.processes import Forked
 
 _AT_ONCE = 8
@@ -64,6 +65,7 @@ class Download(Forked[None]):
 def _find_and_fetch(
     parent: Connection, refs: Sequence[ModelRef], caches: CacheDirs, eager: bool, warm: bool
 ) -> None:
+    _tune_for_xet()
     parent.send(outcomes := locate_all(refs, caches))
     found = [outcome for outcome in outcomes if isinstance(outcome, ResolvedModel)]
     eager = eager and found == outcomes
@@ -73,6 +75,15 @@ def _find_and_fetch(
         fetch(found)  # What is written stays in the page cache.
     elif eager and warm:
         read_ahead(found)
+
+
+def _tune_for_xet() -> None:
+    """Turn on its high-performance mode, within a quarter of the memory, unless the user chose."""
+    if not {"HF_XET_HIGH_PERFORMANCE", "HF_XET_HP"} & os.environ.keys():
+        os.environ["HF_XET_HIGH_PERFORMANCE"] = "1"
+        limit = str(memory_limit() // 4)
+        os.environ.setdefault("HF_XET_RECONSTRUCTION_DOWNLOAD_BUFFER_LIMIT", limit)
+    keep_freed_memory()  # Faulting in each piece's pages costs as much as hashing them.
 
 
 def fetch(found: Sequence[ResolvedModel]) -> None:

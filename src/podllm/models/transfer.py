@@ -8,6 +8,7 @@ import errno
 import os
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from podllm.models.refs import ModelRef
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 _CHECK_TURN_EVERY = 0.1
+_WORTH_A_THREAD = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -130,11 +132,15 @@ class _Writer:
         if self._size >= self._file.size:
             return
         checked = time.monotonic()
+        hashing: list[Future[None]] = []
         with (
+            ThreadPoolExecutor(1) as hasher,
             self._part.open("r+b") as part,
             closing(hub.read_file(self._file, self._size)) as pieces,
         ):
-            part.truncate(part.seek(self._size))
+            # Only if needed: ext4 makes a file that was emptied wait for the disk as it closes.
+            if part.seek(0, os.SEEK_END) != self._size:
+                part.truncate(part.seek(self._size))
             for piece in pieces:
                 if time.monotonic() - checked > _CHECK_TURN_EVERY:
                     # A worker that was frozen must not write to what is now another's part.
@@ -142,10 +148,14 @@ class _Writer:
                     checked = time.monotonic()
                 part.write(piece)
                 part.flush()
-                self._checksum.update(piece)
+                if hashing:
+                    hashing.pop().result()
+                if len(piece) < _WORTH_A_THREAD:
+                    self._checksum.update(piece)
+                else:  # Beside the next piece's write, since each takes about as long.
+                    hashing.append(hasher.submit(self._checksum.update, piece))
                 self._size += len(piece)
                 self.furthest = max(self.furthest, self._size)
-            os.fsync(part.fileno())
 
 
 def disk_error(error: OSError, ref: ModelRef, snapshot: Path) -> StartupError:

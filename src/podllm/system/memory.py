@@ -12,6 +12,7 @@ import psutil
 from podllm.system.threads import is_computing
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+_M_MMAP_MAX, _M_ARENA_MAX = -4, -8
 
 _DELAY_SECONDS = 5
 _scheduled = threading.Lock()
@@ -35,6 +36,13 @@ def memory_limit() -> int:
 def fits_in_page_cache(size: int) -> bool:
     """Whether files of this size stay cached. Cached pages count against a container's limit."""
     return bool(size < 0.9 * min(psutil.virtual_memory().available, memory_limit() - _OWN_BYTES))
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks, not map each afresh. Call it before any thread starts."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        for option, value in {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 1 << 30}.items():
+            libc.mallopt(option, value)
 
 
 def release_memory_soon() -> None:
