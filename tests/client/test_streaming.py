@@ -50,6 +50,15 @@ async def test_a_loss_that_cannot_be_mended_is_raised():
             await read(endpoint)
 
 
+@pytest.mark.parametrize("later", [[0, 1, 2, 3], []])
+async def test_a_second_workers_text_is_not_spliced_onto_the_firsts(later):
+    fate = completed(later)
+    fate["chunks"].insert(0, CHUNKS[0] | {"choices": [{"text": "z", "finish_reason": None}]})
+    async with scripted(lambda _: fate) as endpoint:
+        with pytest.raises(ServerError, match="started again"):
+            await read(endpoint)
+
+
 async def test_a_server_error_before_the_first_piece_is_retried():
     fates = [failed(ServerError("Died.")), completed([0, 1, 2, 3])]
     async with scripted(lambda _: fates.pop(0)) as endpoint:

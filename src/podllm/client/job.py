@@ -14,6 +14,8 @@ from podllm.jobs import sse
 
 _TOO_LARGE, _RATE_LIMITED, _TIMED_OUT = 413, 429, 504
 _FINAL = ("COMPLETED", "FAILED", "CANCELLED", "TIMED_OUT")
+# RunPod gives a lost worker's jobs to another, whose answer would not continue this one.
+_RESTARTED = "The job was started again elsewhere, so its stream cannot go on."
 _HOLD_MS = 5000
 """Short, because more jobs may be open than RunPod allows calls at once."""
 LONG_POLL_AFTER = 10 * _HOLD_MS / 1000
@@ -176,7 +178,7 @@ async def text_pieces(
     job: Job, usage: Usage, on_chunk: Callable[[Mapping[str, Any]], None]
 ) -> AsyncGenerator[str, None]:
     """Yield a streamed job's text once, though its chunks may be repeated or lost."""
-    wanted, characters, finished = 0, 0, False
+    pieces, finished = list[str](), False
 
     def read(chunk: Any) -> str:
         nonlocal finished
@@ -192,14 +194,18 @@ async def text_pieces(
                 error = read_error(chunk)
                 raise error if isinstance(error, StartupError) else JobFailed(error)
             # A repeat has a lower number. After a gap every number is higher.
-            if native_chunk(chunk)["seq"] == wanted:
-                wanted += 1
-                if piece := read(chunk):
-                    characters += len(piece)
+            if (seq := native_chunk(chunk)["seq"]) == len(pieces):
+                pieces.append(piece := read(chunk))
+                if piece:
                     yield piece
+            elif seq < len(pieces) and chunk["choices"][0]["text"] != pieces[seq] and not finished:
+                raise JobFailed(ServerError(_RESTARTED))
     if finished:
         return
-    if rest := "".join(map(read, await _all_chunks(job)))[characters:]:
+    yielded, whole = "".join(pieces), "".join(map(read, await _all_chunks(job)))
+    if not whole.startswith(yielded):
+        raise JobFailed(ServerError(_RESTARTED))
+    if rest := whole.removeprefix(yielded):
         yield rest
 
 
@@ -208,9 +214,8 @@ async def event_texts(job: Job) -> AsyncGenerator[str, None]:
     yielded: list[int] = []
 
     def check_repeat(number: int, text: str) -> None:
-        # RunPod gives a lost worker's jobs to another, whose answer would not continue this one.
         if hash(text) != yielded[number]:
-            raise ServerError("The job was started again elsewhere, so its stream cannot go on.")
+            raise ServerError(_RESTARTED)
 
     async with aclosing(job.chunks()) as chunks:
         async for chunk in chunks:
