@@ -133,6 +133,18 @@ def test_logprobs_laid_out_in_a_thread_continue_a_short_answers(
     assert (len(read(long)), read(long)[:5], list(long)) == (101, read(short), list(short))
 
 
+def test_a_tokens_rank_is_its_place_among_the_likeliest(smol_server):
+    body = {"prompt": COUNT, "max_tokens": 1}
+    counted, listed = (
+        route(smol_server, "/v1/completions", prompt_logprobs=n, **body)["choices"][0]
+        for n in (0, 20)
+    )
+    pairs = zip(counted["prompt_logprobs"][1:], listed["prompt_logprobs"][1:], strict=True)
+    ranks = [(one[token]["rank"], top[token]["rank"]) for one, top in pairs for token in one]
+    assert all(own == place for own, place in ranks)
+    assert any(1 < place <= 20 for _, place in ranks)
+
+
 def test_a_long_prompts_logprobs_begin_as_a_short_ones(smol_server):
     body = {"prompt_logprobs": 0, "max_tokens": 1}
     short, long = (

@@ -15,6 +15,7 @@ import torch
 
 from podllm.system.fork_safety import METHOD
 from podllm.system.memory import M_MMAP_THRESHOLD, M_TRIM_THRESHOLD
+from podllm.vllm_releases import installed_version
 
 _SECONDS_BETWEEN_TRIMS = 10
 
@@ -64,6 +65,8 @@ def prepare_to_compute(threads: int) -> None:
     libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
     threading.Thread(target=_give_back_pages, args=[libc], name="trim", daemon=True).start()
     import_module("podllm.engine.patches.cpu_cache")
+    if installed_version() == "0.32.0":
+        import_module("podllm.engine.patches.cpu_ranks")
 
 
 def _give_back_pages(libc: ctypes.CDLL) -> None:
