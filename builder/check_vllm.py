@@ -48,6 +48,7 @@ EVERY_KIND = [
     f"{_ONE_SLOT}::test_a_cancelled_stream_leaves_the_engine",
     f"{_ONE_SLOT}::test_a_cancelled_unstreamed_job_leaves_the_engine",
     _DEATH,
+    "e2e/test_fitting_the_gpu.py",
 ]
 SLICE = [
     _GREEDY,

@@ -6,7 +6,15 @@ Models are folders on the volume, which is also the working folder. `models.py` 
 from dataclasses import dataclass, field
 from typing import Any
 
-from builder.check_gpu.driver import ADA, BLACKWELL, COMPAT_VERSION, HOPPER, HOST_VERSION, Gpu
+from builder.check_gpu.driver import (
+    ADA,
+    ADA_48,
+    BLACKWELL,
+    COMPAT_VERSION,
+    HOPPER,
+    HOST_VERSION,
+    Gpu,
+)
 
 # What the official image sets, none of which may cost the fork.
 IMAGE_VARIABLES = {
@@ -26,11 +34,20 @@ USUAL = {
     "fused_allreduce": False,
     "load_strategy": "prefetch",
     "load_format": "auto",
+    "graph_mode": "FULL_AND_PIECEWISE",
 }
 # What each STARTUP_PROFILE sets. "graphs" is how many CUDA graphs there are, and the largest.
-BALANCED = {"graphs": [23, 512]}
+BALANCED = {"graphs": [23, 512], "compiles": True}
 FAST = {"graphs": [10, 512], "load_format": "runai_streamer", "load_strategy": None}
-THROUGHPUT = {"graphs": [51, 512]}
+THROUGHPUT = {"graphs": [51, 512], "compiles": True}
+DECODE_GRAPHS = {"graph_mode": "FULL_DECODE_ONLY", "compiles": False}
+EAGER = {"graph_mode": "NONE", "graphs": [0, 0], "compiles": False}
+
+QUEUE = {"RUNPOD_WEBHOOK_GET_JOB": "unused"}  # A serverless worker's mark. No job is taken.
+SIZED = {"SAFETENSORS_LOAD_STRATEGY": "lazy"}  # Or the hole in the file would be read ahead.
+HYBRID = {"attention": ["FLASH_ATTN", "GDN_ATTN"], "start": "spawn", "load_strategy": "lazy"}
+# A sequence of these hybrids takes three blocks of state, and at least one for attention.
+FITTED = range(3, 9)
 
 
 @dataclass(frozen=True)
@@ -48,6 +65,10 @@ class Start:
     """Code put at the top of handler.py."""
     image_only: tuple[str, ...] = ()
     """The decisions that are held only on the image's vLLM."""
+    has_volume: bool = True
+    tries: int = 1
+    blocks_per_sequence: range | None = None
+    """What vLLM's KV cache must have for each sequence of a full batch."""
 
 
 @dataclass(frozen=True)
@@ -61,15 +82,18 @@ class Question:
 
 
 STARTS = {
-    "dense": Start("dense", ADA, 1, decided=BALANCED | {"batch": 256}),
+    "dense": Start(
+        "dense", ADA, 1, decided=BALANCED | {"batch": 256}, says=("no serverless worker",)
+    ),
     "moe": Start("moe", HOPPER, 8, decided={"gpus": 8, "fused_allreduce": True}),
     "awq": Start(
         "awq",
         ADA,
         8,
-        {"STARTUP_PROFILE": "throughput"},
-        THROUGHPUT | {"gpus": 4, "dtype": "float16"},
+        QUEUE | {"STARTUP_PROFILE": "throughput"},
+        THROUGHPUT | {"gpus": 4, "dtype": "float16", "load_strategy": None},
         says=("Only 4 of 8 GPUs",),
+        has_volume=False,
     ),
     "fp8": Start(
         "fp8",
@@ -87,16 +111,59 @@ STARTS = {
         "w4a16",
         HOPPER,
         4,
-        decided={"gpus": 2, "fused_allreduce": True},
-        says=("Only 2 of 4 GPUs", "ENABLE_EXPERT_PARALLEL"),
+        QUEUE | {"OPTIMIZATION_LEVEL": "2"},
+        {"gpus": 2, "fused_allreduce": True, "compiles": True, "load_strategy": None},
+        says=("Only 2 of 4 GPUs", "ENABLE_EXPERT_PARALLEL", "graphs to OPTIMIZATION_LEVEL"),
+        has_volume=False,
     ),
     "vision": Start("vision", BLACKWELL, 1, decided={"attention": ["FLASHINFER"]}),
-    "hybrid": Start(
-        "hybrid",
+    # The weights are far larger than their file, so only vLLM's refusal tells what fits.
+    "hybrid-refused": Start(
+        "hybrid-unsized",
+        ADA,
+        1,
+        SIZED | {"STAND_IN_STEP_BYTES": "1000000"},
+        HYBRID,
+        says=("exceeds available Mamba cache blocks", "starts again with MAX_NUM_SEQS="),
+        tries=2,
+        blocks_per_sequence=range(2, 3),
+    ),
+    "no-volume": Start(
+        "dense-sized",
+        ADA_48,
+        1,
+        SIZED | {"LOAD_BALANCER": "true"},
+        EAGER | {"load_strategy": "lazy"},
+        says=("neither compiles nor captures CUDA graphs, because no volume",),
+        has_volume=False,
+    ),
+    "out-of-memory": Start(
+        "moe",
         HOPPER,
         1,
-        decided={"attention": ["FLASH_ATTN", "GDN_ATTN"], "start": "spawn"},
-        says=("because a library opened CUDA",),  # The model's class imports FlashInfer.
+        QUEUE | {"PODLLM_ALWAYS_ON": "true", "STAND_IN_STEP_BYTES": "3000000"},
+        EAGER | {"batch": 64, "step_tokens": 2048, "load_strategy": None},
+        says=("that are always on", "MAX_NUM_SEQS=64 MAX_NUM_BATCHED_TOKENS=2048 ENFORCE_EAGER"),
+        has_volume=False,
+        tries=2,
+    ),
+    "occupied": Start(
+        "dense",
+        ADA,
+        1,
+        {"STAND_IN_TAKEN_MIB": "10000"},
+        None,
+        says=("Something else is using this memory",),
+        tries=2,
+    ),
+    "decode-graphs": Start(
+        "dense",
+        ADA,
+        1,
+        QUEUE,
+        DECODE_GRAPHS | {"load_strategy": None, "graphs": [9, 256]},
+        says=("a few decode graphs and does not compile, because no volume",),
+        has_volume=False,
     ),
     "speculators": Start("speculators", HOPPER, 1, decided={"draft": ["eagle3", 3]}),
     "sparse": Start(

@@ -21,8 +21,10 @@ class Gpu:
 
 
 ADA = Gpu("NVIDIA L4", "8.9", 23034)
+ADA_48 = Gpu("NVIDIA L40S", "8.9", 46068)
 HOPPER = Gpu("NVIDIA H100 80GB HBM3", "9.0", 81559)
 BLACKWELL = Gpu("NVIDIA B200", "10.0", 183359)
+MIG_48 = Gpu("NVIDIA RTX PRO 6000 Blackwell Server Edition MIG 2g.48gb", "12.0", 48512)
 
 
 class Driver:

@@ -43,7 +43,7 @@ QWEN25_VL_7B = _config(
     **_VISION_TOKENS,
 )
 _ROPE = {"rope_type": "default", "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
-QWEN35_9B = {
+QWEN35_9B: Json = {
     "architectures": ["Qwen3_5ForConditionalGeneration"],
     "model_type": "qwen3_5",
     "text_config": _config(
@@ -53,9 +53,16 @@ QWEN35_9B = {
         head_dim=256,
         full_attention_interval=4,  # The other layers have linear attention.
         rope_parameters=_ROPE,
+        mamba_ssm_dtype="float32",
     ),
     "vision_config": {"depth": 27, "hidden_size": 1152, "num_heads": 16, "out_hidden_size": 4096},
     **_VISION_TOKENS,
+}
+QWEN35_27B = QWEN35_9B | {
+    "text_config": QWEN35_9B["text_config"]
+    | {"hidden_size": 5120, "intermediate_size": 17408, "num_hidden_layers": 64}
+    | {"num_attention_heads": 24, "linear_num_value_heads": 48},
+    "vision_config": QWEN35_9B["vision_config"] | {"out_hidden_size": 5120},
 }
 MISTRAL_SMALL: Json = {
     "dim": 5120,
@@ -85,9 +92,16 @@ _CONFIGS: dict[str, Json] = {
     "fp8": QWEN3_8B | {"quantization_config": FP8},
     "w4a16": QWEN3_30B_A3B | {"quantization_config": W4A16},
     "mlx": QWEN3_8B | {"quantization": MLX, "quantization_config": MLX},
-    "hybrid": QWEN35_9B,
+    "dense-sized": QWEN3_8B,
+    "hybrid-9b": QWEN35_9B,
+    "hybrid-unsized": QWEN35_9B,
+    "hybrid-27b": QWEN35_27B,
+    "hybrid-27b-fp8": QWEN35_27B
+    | {"quantization_config": FP8 | {"modules_to_not_convert": ["visual"]}},
     "vision": QWEN25_VL_7B,
 }
+# These have a hole in their file where the weights would be, for what goes by their size.
+_GIGABYTES = {"dense-sized": 16.4, "hybrid-9b": 17.3, "hybrid-27b": 52.8, "hybrid-27b-fp8": 28.4}
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|image_pad|>", "<|video_pad|>"]
 _SPECIAL += ["<|vision_start|>", "<|vision_end|>"]
 
@@ -96,7 +110,10 @@ def write_models(root: Path) -> None:
     """One folder under `root` for each kind."""
     for name, config in _CONFIGS.items():
         _write(root / name, "model.safetensors", {"config.json": config, **_tokenizer()})
-    for name, patch in ("vision", 14), ("hybrid", 16):
+    for name, gigabytes in _GIGABYTES.items():
+        _write_hole(root / name / "model.safetensors", int(gigabytes * 1e9))
+    for name in (name for name, config in _CONFIGS.items() if "vision_config" in config):
+        patch = 14 if name == "vision" else 16
         processor = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": patch}
         (root / name / "preprocessor_config.json").write_text(json.dumps(processor))
     mistral = {"params.json": MISTRAL_SMALL | {"vocab_size": 356}, "tekken.json": _tekken()}
@@ -142,6 +159,13 @@ def _write(
         (folder / name).write_text(json.dumps(content))
     zeros = {name: np.zeros(shape, np.float16) for name, shape in (shapes or {}).items()}
     save_file(zeros, folder / weights)
+
+
+def _write_hole(path: Path, size: int) -> None:
+    header = json.dumps({"hole": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}})
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header.encode())
+        file.truncate(file.tell() + size)
 
 
 def _tokenizer() -> dict[str, Json]:

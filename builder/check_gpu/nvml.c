@@ -1,9 +1,12 @@
-/* Stands in for libnvidia-ml.so.1. STAND_IN_GPUS is "count major.minor MiB name". */
+/* Stands in for libnvidia-ml.so.1. STAND_IN_GPUS is "count major.minor MiB name".
+   A name with "MIG" in it is a slice, as a container sees one. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, DRIVER_NOT_LOADED = 9 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, DRIVER_NOT_LOADED = 9 };
+enum { SLICE = 1000 };
 
 static unsigned count;
 static int major, minor;
@@ -41,8 +44,19 @@ int nvmlDeviceGetCudaComputeCapability(uintptr_t device, int *out_major, int *ou
     *out_minor = minor;
     return SUCCESS;
 }
+int nvmlDeviceGetMigMode(uintptr_t device, unsigned *current, unsigned *pending) {
+    *current = *pending = 1;
+    return strstr(name, "MIG") ? SUCCESS : NOT_SUPPORTED;
+}
+int nvmlDeviceGetMigDeviceHandleByIndex(uintptr_t device, unsigned index, uintptr_t *slice) {
+    *slice = SLICE;
+    return strstr(name, "MIG") ? SUCCESS : NOT_SUPPORTED;
+}
 int nvmlDeviceGetMemoryInfo(uintptr_t device, unsigned long long total_free_used[3]) {
-    total_free_used[0] = total_free_used[1] = mebibytes << 20;
-    total_free_used[2] = 0;
+    if (strstr(name, "MIG") && device != SLICE) return NO_PERMISSION;
+    const char *taken = getenv("STAND_IN_TAKEN_MIB");
+    total_free_used[0] = mebibytes << 20;
+    total_free_used[2] = taken ? strtoull(taken, NULL, 10) << 20 : 0;
+    total_free_used[1] = total_free_used[0] - total_free_used[2];
     return SUCCESS;
 }

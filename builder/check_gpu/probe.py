@@ -1,7 +1,8 @@
 """Takes the place of vLLM's GPU worker (`WORKER_CLS`), and stops where that touches the device.
 
 The first rank makes the real worker, then builds the model's layers with no memory behind them.
-That is where vLLM picks attention back ends and rejects a split. It prints what was decided.
+That is where vLLM picks attention back ends and rejects a split. On one GPU, vLLM then sizes the
+KV cache. It prints what was decided.
 """
 
 import ctypes
@@ -17,6 +18,7 @@ import torch
 from vllm.v1.worker.worker_base import WorkerBase
 
 from builder.check_gpu import REPORT
+from builder.check_gpu.memory import cache_blocks
 
 
 class Probe(WorkerBase):  # type: ignore[misc]
@@ -24,18 +26,22 @@ class Probe(WorkerBase):  # type: ignore[misc]
         if rank == 0:
             from vllm.v1.worker.gpu_worker import Worker
 
-            Worker(vllm_config=vllm_config, rank=rank, **others)
-            print(REPORT, json.dumps(_decisions(vllm_config)), flush=True)
+            worker = Worker(vllm_config=vllm_config, rank=rank, **others)
+            print(REPORT, json.dumps(_decisions(worker)), flush=True)
         signal.pause()
 
 
-def _decisions(config: Any) -> dict[str, Any]:
+def _decisions(worker: Any) -> dict[str, Any]:
+    config = worker.vllm_config
     driver, version = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
     torch.cuda.init()  # Fails in a process that was forked after CUDA was opened.
     draft = config.speculative_config
-    graphs = _captured_sizes(config.compilation_config)
-    backends = _build_layers(config)
+    graphs = _captured_sizes(config)
+    model = _build_layers(config)
+    layers = config.compilation_config.static_forward_context.values()
+    backends = {layer.get_attn_backend() for layer in layers if hasattr(layer, "get_attn_backend")}
+    blocks = cache_blocks(worker, model) if config.parallel_config.world_size == 1 else None
     return {
         "start": "spawn" if "--multiprocessing-fork" in sys.orig_argv else "fork",
         "driver": version.value,
@@ -49,17 +55,23 @@ def _decisions(config: Any) -> dict[str, Any]:
         "load_strategy": config.load_config.safetensors_load_strategy,
         "load_format": config.load_config.load_format,
         "graphs": [len(graphs), max(graphs, default=0)],
+        "graph_mode": config.compilation_config.cudagraph_mode.name,
+        "compiles": bool(config.compilation_config.mode),
         "batch": config.scheduler_config.max_num_seqs,
+        "step_tokens": config.scheduler_config.max_num_batched_tokens,
+        "blocks": blocks,
         "variables": dict(os.environ),
     }
 
 
-def _captured_sizes(compilation: Any) -> set[int]:
+def _captured_sizes(config: Any) -> set[int]:
     """The lists that the model runner reads. After vLLM 0.32, prefill and decode have one each."""
+    compilation, batch = config.compilation_config, config.scheduler_config.max_num_seqs
+    prefills = compilation.cudagraph_mode.name != "FULL_DECODE_ONLY"
     if not hasattr(compilation, "prefill_cudagraph_capture_token_sizes"):
-        return set(compilation.cudagraph_capture_sizes)
+        return {size for size in compilation.cudagraph_capture_sizes if prefills or size <= batch}
     return {
-        *(compilation.prefill_cudagraph_capture_token_sizes or ()),
+        *((prefills and compilation.prefill_cudagraph_capture_token_sizes) or ()),
         *(compilation.decode_cudagraph_capture_request_sizes or ()),
     }
 
@@ -77,8 +89,7 @@ def _structured_backends(config: Any) -> list[str]:
     return [candidate.backend for candidate in candidates]
 
 
-def _build_layers(config: Any) -> set[Any]:
-    """Return the attention back ends that the layers took."""
+def _build_layers(config: Any) -> Any:
     from torch.testing._internal.distributed.fake_pg import FakeStore
     from vllm.distributed import parallel_state
     from vllm.model_executor.model_loader.utils import initialize_model
@@ -90,9 +101,7 @@ def _build_layers(config: Any) -> set[Any]:
     parallel_state._PP = parallel_state._DP = parallel_state._DCP = parallel_state._PCP = _group(1)
     torch.cuda.Stream = torch.cuda.Event = MagicMock
     with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"), _OnlyMeta():
-        initialize_model(config)
-    layers = config.compilation_config.static_forward_context.values()
-    return {layer.get_attn_backend() for layer in layers if hasattr(layer, "get_attn_backend")}
+        return initialize_model(config)
 
 
 def _group(size: int) -> SimpleNamespace:

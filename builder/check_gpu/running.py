@@ -38,11 +38,15 @@ class Host:
             name: value.replace("{compat}", str(self._driver.compat))
             for name, value in case.variables.items()
         }
-        given |= {"MODEL_NAME": f"./{case.model}", "MODEL_BASE_PATH": str(self._volume)}
+        given["MODEL_NAME"] = f"./{case.model}"
+        if case.has_volume:
+            given["MODEL_BASE_PATH"] = str(self._volume)
         given["WORKER_CLS"] = "builder.check_gpu.probe.Probe"
         report = self._run([handler, "--test_input", "{}"], case.gpu, case.count, given)
 
         yield from (f"the log lacks {words!r}" for words in case.says if words not in self.log)
+        if (tries := self.log.count("The engine is started by")) > case.tries:
+            yield f"the engine was started {tries} times"
         if (report is None) != (case.decided is None):
             yield "it was not refused" if report else "it did not reach the device"
         elif report:
@@ -50,6 +54,10 @@ class Host:
             for name in () if is_image else case.image_only:
                 del expected[name]
             yield from self._misjudged(report, expected)
+            if case.has_volume:
+                yield from self._unsaved_caches(report)
+            if case.blocks_per_sequence:
+                yield from _misfit(report["batch"], report["blocks"], case.blocks_per_sequence)
 
     def _misjudged(self, report: dict[str, Any], expected: dict[str, Any]) -> Iterator[str]:
         for name, value in expected.items():
@@ -57,6 +65,8 @@ class Host:
                 yield f"{name} is {report[name]!r}, not {value!r}"
         if f"The engine is started by {report['start']}" not in self.log:
             yield f"the log does not say that it was a {report['start']}"
+
+    def _unsaved_caches(self, report: dict[str, Any]) -> Iterator[str]:
         for variable, name in FOLDERS.items():
             folder = Path(report["variables"].get(variable, ""))
             if not folder.match(f"{self._home}/.cache/podllm/*/{name}"):
@@ -113,3 +123,8 @@ class Host:
                 watchdog.cancel()
                 process.kill()  # The engine's processes die with it.
         return None
+
+
+def _misfit(batch: int, blocks: int, blocks_per_sequence: range) -> Iterator[str]:
+    if blocks // batch not in blocks_per_sequence:
+        yield f"a batch of {batch} does not suit the cache's {blocks} blocks"

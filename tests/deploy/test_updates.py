@@ -94,6 +94,15 @@ def test_a_paused_endpoint_stays_paused_and_gets_no_job(deploy, update, runpod):
     assert "paused" not in update("--max-workers 1").out
 
 
+def test_workers_are_told_while_some_are_always_on(deploy, update, podllm, runpod):
+    deploy("--min-workers 1")
+    assert runpod.only.config["env"]["PODLLM_ALWAYS_ON"] == "true"
+    exported = podllm("export chat").out
+    assert ("min_workers: 1" in exported, "ALWAYS_ON" in exported) == (True, False)
+    update("--min-workers 0")
+    assert "PODLLM_ALWAYS_ON" not in runpod.only.config["env"]
+
+
 def test_the_image_and_the_package_each_keep_the_other(deploy, update, runpod):
     def container(line):
         assert update(line).code == 0

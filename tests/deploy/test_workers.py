@@ -54,6 +54,8 @@ def test_bench_states_its_load_and_times_a_cold_start(deploy, podllm, runpod):
     assert re.match(r"Measuring .* 8 requests .* 240 s at most, so it costs \$0.09 at most", out)
     assert "ok      cancel" in out
     assert "Cold start, to the first answer" in out
+    assert re.search(r"^The worker's start: total [\d.]+ s, .*app [\d.]+ s$", out, re.MULTILINE)
+    assert podllm(f"bench --endpoint ep1 {SMALL} --json").json["startup_s"] is None
     assert re.search(r"^   \d \|#{50} ", out, re.MULTILINE)
 
 

@@ -69,7 +69,10 @@ def _print(report: dict[str, Any]) -> None:
         False: "First answer (a worker was up, so this was no cold start)",
         None: "First answer (a cold start, if no worker was up)",
     }[report["cold_start"]]
-    print(f"\n{report['model']}{hardware}\n{start}: {report['first_answer_s']:.1f} s\n")
+    print(f"\n{report['model']}{hardware}\n{start}: {report['first_answer_s']:.1f} s")
+    if phases := report["startup_s"]:
+        print("The worker's start:", ", ".join(f"{name} {s:.1f} s" for name, s in phases.items()))
+    print()
     columns = {
         "at once": ("concurrency", "d"),
         "workers": ("workers", "d"),

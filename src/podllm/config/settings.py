@@ -17,6 +17,9 @@ from podllm.fields.values import (
 RUNPOD_VOLUME = "/runpod-volume"
 _OTHER_LEVELS = {"TRACE": "DEBUG", "WARN": "WARNING", "CRITICAL": "ERROR", "FATAL": "ERROR"}
 
+ALWAYS_ON = "PODLLM_ALWAYS_ON"
+"""`podllm deploy` sets this variable where an endpoint keeps workers up."""
+
 FIXED_CONCURRENCY = 30
 """Stands for `MAX_CONCURRENCY=auto` where only a number will do."""
 
@@ -70,8 +73,8 @@ class Settings(BaseModel):
     """The share of key blocks that sparse attention keeps."""
     allowed_routes: tuple[str, ...] | None = None
     """Narrows the OpenAI routes to this list."""
-    startup_profile: Literal["fast", "balanced", "throughput"] = "balanced"
-    """On a GPU, trades speed for a shorter start: `fast`, `balanced` or `throughput`."""
+    startup_profile: Literal["auto", "fast", "balanced", "throughput"] = "auto"
+    """On a GPU, trades speed for a shorter start: `auto`, `fast`, `balanced` or `throughput`."""
     startup_timeout: float = Field(default=1200, gt=0)
     """Seconds after which a start is given up. Time spent downloading does not count."""
     on_startup_error: Literal["answer", "exit"] = "answer"

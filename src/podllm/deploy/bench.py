@@ -7,7 +7,9 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
 from podllm.client import lookup
+from podllm.client.job import Job, JobFailed
 from podllm.client.management import Api, Json
+from podllm.client.packing import encode
 from podllm.client.target import Target
 from podllm.client.transport import Transport
 from podllm.config import Findings
@@ -51,6 +53,7 @@ async def bench(
             "output_tokens": load.output_tokens,
             "cold_start": None if before is None else not _count(before, "RUNNING", "IDLE"),
             **await _first_answer(subject, wait),
+            "startup_s": await _startup_phases(subject.target),
             "checks_passed": await smoke.run_checks(Transport(subject.target), _CHECK_SECONDS),
             "levels": [],
         }
@@ -99,6 +102,19 @@ async def _first_answer(subject: Subject, wait: float) -> Json:
     if not question or "max_tokens" not in question.body:
         raise InvalidRequest("Only a model that generates text can be measured.")
     return {"model": question.body["model"], "first_answer_s": round(time.monotonic() - began, 2)}
+
+
+async def _startup_phases(target: Target) -> Json | None:
+    """The seconds of each phase of a worker's start, which only its first native job is told."""
+    transport, body = Transport(target), encode({"input": {"prompt": "Hi", "max_tokens": 1}})
+    try:
+        async with asyncio.timeout(_CHECK_SECONDS), Job(transport, body) as job:
+            phases: Json = (await job.result())[-1]["metrics"]["startup_s"]
+            return phases
+    except (PodllmError, JobFailed, TimeoutError, LookupError, TypeError):
+        return None  # The checks come next, and tell what is wrong with native jobs.
+    finally:
+        await transport.close()
 
 
 async def _measure(subject: Subject, load: Load, concurrency: int) -> Json:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from podllm.client.lookup import is_load_balancer
 from podllm.client.management import Json
 from podllm.config import Settings
-from podllm.config.settings import FIXED_CONCURRENCY
+from podllm.config.settings import ALWAYS_ON, FIXED_CONCURRENCY
 from podllm.deploy import stock_image
 from podllm.deploy.choices import Choices
 from podllm.errors import InvalidRequest
@@ -60,6 +60,9 @@ def build_request(
         body["env"] = {"PORT": port, "PORT_HEALTH": port, **env, "LOAD_BALANCER": "true"}
         ports = dict.fromkeys((port, body["env"]["PORT_HEALTH"]))
         body["ports"] = [f"{port}/http" for port in ports]
+    body["env"].pop(ALWAYS_ON, None)
+    if body["workers"]["min"]:
+        body["env"][ALWAYS_ON] = "true"
     return body
 
 

@@ -10,6 +10,7 @@ from podllm.client.management import Json
 from podllm.config import Config, Findings, Settings
 from podllm.config.aliases import RENAMED, main_name, opposite, variables
 from podllm.config.known import is_option, vllm_options
+from podllm.config.settings import ALWAYS_ON
 from podllm.deploy.choices import Choices
 from podllm.errors import InvalidRequest
 from podllm.fields.names import hint
@@ -70,11 +71,12 @@ def known_settings() -> list[str]:
 
 
 def visible_variables(endpoint: Json) -> dict[str, str]:
-    """The endpoint's variables, less those that only repeat its type."""
+    """The endpoint's variables, less those that only repeat its type or its scaling."""
     implied = {"LOAD_BALANCER": "true", "PORT": "80", "PORT_HEALTH": "80"}
     env = endpoint.get("env") or {}
     if not is_load_balancer(endpoint) or env.get("PORT") != "80":
         implied = {}
+    implied[ALWAYS_ON] = "true"
     return {name: value for name, value in env.items() if value != implied.get(name)}
 
 

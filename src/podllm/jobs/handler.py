@@ -37,6 +37,8 @@ class JobService:
         self._wrap = wrap
         self._running: set[object] = set()
         self._pace = partial(pace, settings=settings, running_jobs=self._running)
+        self.startup_seconds: dict[str, float] = {}
+        """The start's phases, until a job's metrics have carried them."""
         self.room = engine.room
         self.start = engine.start
         self.wait_broken = engine.wait_broken
@@ -97,6 +99,10 @@ class JobService:
             self._running.remove(token)
             release_memory_soon()
 
+    def _worker_metrics(self) -> dict[str, object]:
+        phases, self.startup_seconds = self.startup_seconds, {}
+        return {"running_jobs": len(self._running), **({"startup_s": phases} if phases else {})}
+
     def _log_content(self, job: Job, kind: str, content: object) -> None:
         """vLLM's own request log has prompts only at DEBUG, and none of a native job's."""
         if self._settings.enable_log_requests:
@@ -108,7 +114,7 @@ class JobService:
         shape = JobShape.of(job.get("input"), settings)
         request = await read_request(job.get("input"), shape, settings, engine.model)
         generation = (
-            NativeGeneration(request, engine, settings, self._running)
+            NativeGeneration(request, engine, settings, self._worker_metrics)
             if isinstance(request, NativeRequest)
             else RouteGeneration(request, engine, settings)
         )

@@ -67,9 +67,12 @@ class Startup:
                     if self._wrap:
                         limit_wait_for_threads(int(isinstance(sys.exception(), Exception)))
 
-    def ready(self) -> None:
+    def ready(self, service: JobService) -> None:
         self._deadline.close()
-        logger.info("Ready in %.1f s: %s", time.monotonic() - self._began, self._clock.summary())
+        total = time.monotonic() - self._began
+        logger.info("Ready in %.1f s: %s", total, self._clock.summary())
+        phases = {"total": total, **self._clock.seconds}
+        service.startup_seconds = {name: round(seconds, 2) for name, seconds in phases.items()}
 
     @contextmanager
     def running(
@@ -102,10 +105,10 @@ def take_jobs(start: Startup, queue: RunPodQueue) -> None:
         try:
             if settings.job_loop == "sdk":
                 with start.loaded(checks.wait) as service:
-                    work_under_sdk(service, settings, on_ready=start.ready)
+                    work_under_sdk(service, settings, on_ready=lambda: start.ready(service))
             else:
                 with start.running(checks.wait) as (service, loop):
-                    start.ready()
+                    start.ready(service)
                     run_to_end(loop.get_loop(), work(queue, service, settings))
         except StartupError as error:
             if _is_answered(error, settings):
@@ -147,7 +150,7 @@ def serve_http(
         try:
             with start.running() as (service, loop):
                 endpoint.set_ready()
-                start.ready()
+                start.ready(service)
                 on_ready(endpoint.url)
                 run_to_end(loop.get_loop(), answer(service))
         except PodllmError as error:
@@ -165,7 +168,7 @@ def answer_once(start: Startup, job: Job) -> list[Any]:
             return [chunk async for chunk in chunks]
 
     with start.running() as (service, loop):
-        start.ready()
+        start.ready(service)
         return loop.run(collect(service))
 
 

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
@@ -150,6 +150,16 @@ def _call(function: Callable[[], object], sender: Connection, parent_pid: int) -
         sender.send(RuntimeError(traceback.format_exc()))
 
 
+def in_sessions(sessions: Container[int]) -> list[psutil.Process]:
+    """The processes of these sessions, including those whose parent has ended."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(OSError):
+            if os.getsid(process.pid) in sessions:
+                found.append(process)
+    return found
+
+
 def kill_all(processes: list[psutil.Process], timeout: float = 20) -> None:
     """Kill them and wait until they are gone, since a dying process still holds its GPU."""
     deadline = time.monotonic() + timeout
@@ -157,6 +167,9 @@ def kill_all(processes: list[psutil.Process], timeout: float = 20) -> None:
         with suppress(psutil.Error):
             process.kill()
     for process in processes:
-        with suppress(psutil.Error):  # An orphan stays a zombie where init does not reap.
-            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+        # An orphan stays a zombie where init does not reap. Its last thread closes its files.
+        with suppress(psutil.Error):
+            while time.monotonic() < deadline and (
+                process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+            ):
                 time.sleep(0.01)

@@ -115,6 +115,19 @@ def test_weights_are_prefetched_only_where_that_helps(prepared, fast_model, tmp_
     assert strategy() is None
 
 
+def test_a_gpu_that_fails_in_the_preflight_is_the_hosts_fault(prepared, monkeypatch):
+    from vllm import AsyncEngineArgs
+    from vllm.utils.import_utils import import_pynvml
+
+    def lose_the_gpu(_):
+        nvml = import_pynvml()
+        raise nvml.NVMLError(nvml.NVML_ERROR_GPU_IS_LOST)
+
+    monkeypatch.setattr(AsyncEngineArgs, "create_model_config", lose_the_gpu)
+    with pytest.raises(HostError, match="GPU is lost"):
+        prepared(id)
+
+
 def test_a_compatibility_driver_that_is_not_there_gets_a_warning(check):
     (warning,) = check(VLLM_ENABLE_CUDA_COMPATIBILITY="1")["warnings"]
     assert "no compatibility driver was found" in warning

@@ -1,13 +1,16 @@
 """Starts vLLM, and ends its processes afterwards."""
 
+import copy
+import gc
 import logging
 import multiprocessing
+import os
 import sys
 import tempfile
-from argparse import Namespace
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 
@@ -16,7 +19,6 @@ from vllm import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
-from podllm.config import Settings
 from podllm.engine.lora.patch_calls import offer_adapter_calls
 from podllm.engine.options import EngineOptions
 from podllm.engine.patches import children
@@ -31,6 +33,7 @@ from podllm.engine.runtime.vllm_engine import VllmEngine
 from podllm.engine.start import caches, cpu_fork
 from podllm.engine.start.clock import StartupClock
 from podllm.engine.start.failures import start_failure
+from podllm.engine.start.options.footprint import Footprint
 from podllm.engine.start.options.parser import cli_args
 from podllm.engine.start.options.startup_profile import chooses_graph_sizes, thin_out_graphs
 from podllm.engine.start.start_method import StartMethod
@@ -38,7 +41,7 @@ from podllm.engine.structured.patch_manager import use_remote_grammars
 from podllm.engine.structured.serving import constraint_pool
 from podllm.jobs.room import StepStats
 from podllm.system.log_relay import relaying_children
-from podllm.system.processes import kill_all
+from podllm.system.processes import in_sessions, kill_all
 from podllm.vllm_releases import speed_ups_apply
 
 logger = logging.getLogger(__name__)
@@ -56,17 +59,18 @@ class _LoadedEngine(VllmEngine):
         self._lifetime.callback(caches.save_in_background(self._settings))
 
 
+class _LaunchFailed(Exception):
+    """Its arguments are the cause and the `VllmConfig`."""
+
+
 @contextmanager
 def load(options: EngineOptions, clock: StartupClock, method: StartMethod) -> Iterator[VllmEngine]:
     """Call it on the main thread with no event loop running, since the engine forks from here."""
-    args, settings = options.args, options.settings
-    health = Health(settings.engine_stall_timeout)
-    builder = AppBuilder(options)
+    health = Health(options.settings.engine_stall_timeout)
     llm, lifetime = None, ExitStack()
     try:
-        with clock.phase("engine"):
-            llm = _start(args, settings, health, builder, method, lifetime)
-        yield _LoadedEngine(llm, args, settings, health, builder)
+        llm, builder = _launch_until_it_fits(options, clock, health, method, lifetime)
+        yield _LoadedEngine(llm, options.args, options.settings, health, builder)
     finally:
         lifetime.close()
         processes = _engine_processes()
@@ -75,14 +79,41 @@ def load(options: EngineOptions, clock: StartupClock, method: StartMethod) -> It
         kill_all(processes, _SHUTDOWN_SECONDS)
 
 
-def _start(
-    args: Namespace,
-    settings: Settings,
+def _launch_until_it_fits(
+    options: EngineOptions,
+    clock: StartupClock,
+    health: Health,
+    method: StartMethod,
+    lifetime: ExitStack,
+) -> tuple[SharedLLM, AppBuilder]:
+    """Launch the engine. Where it does not fit, lower what is unset and try again."""
+    footprint, phase = Footprint(options), "engine"
+    while True:
+        args = copy.deepcopy(options.args)  # vLLM writes into those that it is given.
+        builder, threads = AppBuilder(options), set(threading.enumerate())
+        try:
+            with clock.phase(phase):
+                return _launch(options, health, builder, method, lifetime), builder
+        except _LaunchFailed as failure:
+            cause, config = failure.args
+        options.args, phase = args, "engine again"
+        footprint.lower(cause, config)
+        lifetime.close()
+        gc.collect()  # vLLM's half-made front end stops its threads when it is collected.
+        for thread in set(threading.enumerate()) - threads:
+            thread.join(_SHUTDOWN_SECONDS)
+            if thread.is_alive():
+                method.spawn(f"the failed try left the thread {thread.name}")
+
+
+def _launch(
+    options: EngineOptions,
     health: Health,
     builder: AppBuilder,
     method: StartMethod,
     lifetime: ExitStack,
 ) -> SharedLLM:
+    args, config = options.args, None
     if args.numa_bind:
         method.spawn("NUMA_BIND applies only to a new process")
     if speed_ups_apply() and not args.enforce_eager:
@@ -93,7 +124,7 @@ def _start(
         llm.room.on_step(step)
 
     with tempfile.TemporaryDirectory(prefix="podllm-") as folder:
-        report = Path(folder, "failure")
+        report, set_up_core = Path(folder, "failure"), partial(_set_up_core, folder)
         try:
             own_graphs = chooses_graph_sizes(args)
             engine_args = AsyncEngineArgs.from_cli_args(args)
@@ -101,13 +132,13 @@ def _start(
             with inspecting_models_quickly():  # A draft model is inspected only now.
                 config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
             if not own_graphs:
-                thin_out_graphs(config, settings)
+                thin_out_graphs(config, options)
             if speed_ups_apply() and method.forks and current_platform.is_cpu():
                 cpu_fork.enable(config, executor_chosen=bool(args.distributed_executor_backend))
             constraints = lifetime.enter_context(constraint_pool(config))
             with (
                 relaying_children(),
-                children.supervised(report, cache(method.settle), _set_up_core, _set_up_worker),
+                children.supervised(report, cache(method.settle), set_up_core, _set_up_worker),
                 _main_module_hidden(),
                 builder.while_engine_loads(config),
             ):
@@ -123,12 +154,18 @@ def _start(
             return llm
         except Exception as error:
             logger.debug("The engine failed to start.", exc_info=True)
+            # A dead core's children are no longer ours, and may still hold their GPUs.
+            sessions = {int(file.stem) for file in Path(folder).glob("*.session")}
+            kill_all(_engine_processes() + in_sessions(sessions))
             cause = report.read_text() if report.exists() else f"{type(error).__name__}: {error}"
             silent = "See root cause above" in cause or "See stack trace" in cause
-            raise start_failure(None if silent else cause) from None
+            if silent or config is None:
+                raise start_failure(None if silent else cause) from None
+            raise _LaunchFailed(cause, config) from None
 
 
-def _set_up_core() -> None:
+def _set_up_core(folder: str) -> None:
+    Path(folder, f"{os.getpid()}.session").touch()  # The core leads a session of its own.
     offer_adapter_calls()  # With one rank, the model runs in the core.
     cpu_fork.set_up_core()
     pause_seeds_in_prefill()

@@ -59,12 +59,12 @@ def run_checks(
     except StartupError as error:
         findings.add(error)
         return engine, None
-    apply_profile(engine, model_config, model)
     if config.settings.use_minference:
         plan_sparse_attention(engine, model_config, config.settings, findings)
     hardware.fit_gpus(engine, model_config, hardware.visible_gpus(), here=starting)
     plan_adapter_sources(engine, model_config, config.settings, findings)
     check_adapter_weights(engine, model_config, found, findings)
+    apply_profile(engine, model_config, model, config.environ)
     if not findings.problems:
         choose_parsers(engine, model_config, model)
     # With nothing to download, the engine's own start says the same just as soon.

@@ -17,9 +17,10 @@ from vllm.usage.usage_lib import UsageContext
 
 from podllm.engine.options import EngineOptions
 from podllm.engine.patches.startup import inspecting_models_quickly
+from podllm.engine.start.failures import start_failure
 from podllm.engine.start.options.convert import reason
 from podllm.engine.start.options.rope import with_rope
-from podllm.errors import StartupError
+from podllm.errors import HostError, StartupError
 from podllm.models.files import is_mistral_format
 from podllm.models.locate import ResolvedModel
 from podllm.system.processes import in_fork
@@ -87,6 +88,8 @@ def _explained(engine: EngineOptions, model: ResolvedModel) -> Iterator[None]:
     except StartupError:
         raise
     except Exception as error:  # vLLM and transformers refuse a model with errors of all kinds.
+        if isinstance(fault := start_failure(f"{type(error).__name__}: {error}"), HostError):
+            raise fault from None
         raise StartupError(_explain(reason(error), engine, model)) from None
 
 

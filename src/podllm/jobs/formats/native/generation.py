@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable
 from statistics import fmean
 from typing import Any
 
@@ -23,9 +23,13 @@ class NativeGeneration:
     """Generates a native job's samples, and writes them as one chunk or as a `Stream`."""
 
     def __init__(
-        self, request: NativeRequest, engine: Engine, settings: Settings, running_jobs: Sized
+        self,
+        request: NativeRequest,
+        engine: Engine,
+        settings: Settings,
+        worker_metrics: Callable[[], Chunk],
     ) -> None:
-        self._request, self._settings, self._running_jobs = request, settings, running_jobs
+        self._request, self._settings, self._worker_metrics = request, settings, worker_metrics
         self._usage = {"input": 0, "output": 0}
         self._sequences = Sequences(request, engine, settings)
         self._streams = self._sequences.streams
@@ -154,7 +158,7 @@ class NativeGeneration:
             output = sum(len(sample["token_ids"]) for sample in samples)
             samples[0]["usage"] = {"input": tokens, "output": output}
 
-    def _metrics(self) -> dict[str, float]:
+    def _metrics(self) -> Chunk:
         now = time.monotonic()
         seconds = now - self._began
         return {
@@ -162,5 +166,5 @@ class NativeGeneration:
             "total_ms": round(seconds * 1000, 1),
             "tokens_per_s": round(self._usage["output"] / seconds, 1),
             "cached_tokens": self._cached_tokens,
-            "running_jobs": len(self._running_jobs),
+            **self._worker_metrics(),
         } | ({"attention_density": round(fmean(self._densities), 3)} if self._densities else {})
