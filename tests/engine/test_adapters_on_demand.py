@@ -1,6 +1,7 @@
 """One start with LORA_SOURCES: a folder, and an owner on the stand-in hub."""
 
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -206,6 +207,44 @@ def test_an_adapter_reaches_only_the_jobs_that_name_it(server):
     make_adapter(server.folder / "text", head=True)
     with running(server, "text"), running(server, "fixed"):  # Both slots are taken.
         assert (answer(server), chat()) == expected
+
+
+def test_jobs_that_wait_for_an_adapter_keep_no_other_out(server):
+    for name in ("first", "later"):
+        make_adapter(server.folder / name)
+    expected = answer(server, "later")
+    with running(server, "first"), running(server, "fixed"):
+        job = {"input": GREEDY | {"model": "later"}}
+        waiting = [call(server, "/run", job)["id"] for _ in range(31)]  # They would fill the batch.
+        assert answer(server) != expected
+    assert {joined(result(server, job))[0]["text"] for job in waiting} == {expected}
+
+
+def result(server, job):
+    while (reply := call(server, f"/status-sync/{job}"))["status"] != "COMPLETED":
+        assert reply["status"] in ("IN_QUEUE", "IN_PROGRESS"), reply
+    return reply["output"]
+
+
+def test_an_adapter_gets_its_turn_beside_steady_traffic_on_others(server, pool):
+    for name in ("steady", "rare"):
+        make_adapter(server.folder / name)
+    stop, flowing = threading.Event(), threading.Barrier(7)
+
+    def send(model, tokens):
+        answer(server, model)
+        flowing.wait(120)
+        while not stop.is_set():
+            run(server, GREEDY | {"model": model, "max_tokens": tokens, "ignore_eos": True})
+
+    # Their lengths differ, so an adapter always has a job running.
+    callers = [pool.submit(send, name, n) for name in ("steady", "fixed") for n in (37, 53, 71)]
+    try:
+        flowing.wait(120)
+        assert pool.submit(answer, server, "rare").result(120)
+    finally:
+        stop.set()
+    assert [caller.result() for caller in callers] == [None] * 6
 
 
 def scores(server, model, prompt):

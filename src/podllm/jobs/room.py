@@ -114,6 +114,10 @@ class Room:
             timer.cancel()
             self.on_change()
 
+    def step_aside(self) -> None:
+        """Give up the place that is kept for the current job, which has to wait outside."""
+        self.release(current_reservation.get(Reservation()))
+
     @contextmanager
     def holding(self, sequences: int) -> Iterator[None]:
         """Count `sequences` as the current job's, running or waiting for their turn."""

@@ -23,8 +23,9 @@ def _answer(worker: Any, method: str, *args: Any) -> Any:
 
 
 async def call_workers(llm: Any, method: str, *args: Any) -> list[Any]:
-    """Each worker's answer. The call runs between two steps of the engine."""
-    return list(await llm.collective_rpc(_METHOD, args=(method, *args)))
+    """Each worker's answer, between two steps. `llm.collective_rpc` gives only one replica's."""
+    call = "collective_rpc", _METHOD, None, (method, *args), None
+    return [one for each in await llm.engine_core.call_utility_all_async(*call) for one in each]
 
 
 def apply_only_by_name(adapters: Collection[str]) -> None:

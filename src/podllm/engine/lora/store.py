@@ -5,7 +5,6 @@ import logging
 import shutil
 import tempfile
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any, Protocol
@@ -19,6 +18,7 @@ from podllm.models.adapter_sources import AdapterSources
 log = logging.getLogger(__name__)
 
 _DOWNLOADS_AT_ONCE = 8
+_COPIES_AT_ONCE = 4
 
 
 class Slots(Protocol):
@@ -46,15 +46,18 @@ class AdapterStore:
         self._max_bytes = settings.max_adapter_bytes
         self._caches = caches
         self._loading: dict[str, asyncio.Task[None]] = {}
-        self._users: Counter[str] = Counter()
+        self._users: dict[asyncio.Future[None], str] = {}
+        """For each job, a future of its end, and the adapter that it uses or waits for."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._folders: set[str] = set()
         self._download_turns = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+        self._copy_turns = asyncio.Semaphore(_COPIES_AT_ONCE)
+        self._adding = asyncio.Lock()
 
     @asynccontextmanager
     async def use(self, name: str) -> AsyncIterator[None]:
         """The adapter stays loaded during the block."""
-        self._users[name] += 1
+        self._users[end := asyncio.get_running_loop().create_future()] = name
         try:
             if name not in self.loaded:
                 if name not in self._loading:
@@ -63,9 +66,8 @@ class AdapterStore:
                 await asyncio.shield(self._loading[name])
             yield
         finally:
-            self._users[name] -= 1
-            if not self._users[name]:
-                del self._users[name]
+            del self._users[end]
+            end.set_result(None)
             if name in self.loaded:
                 self.loaded[name] = self.loaded.pop(name)
             self._keep(self._slots.capacity)
@@ -83,12 +85,16 @@ class AdapterStore:
             paths = await asyncio.to_thread(self._sources.files, name)
             if not paths and not self._sources.on_hub(name):
                 raise self._unknown(name)
-            # A new path each time, since vLLM's prefix cache goes by it.
-            self._folders.add(folder := tempfile.mkdtemp(prefix="podllm-adapter-"))
-            await self._copy(AdapterCopy(name, paths, self._caches, folder, self._max_bytes))
-            await self._slots.read(name, folder)
-            await asyncio.gather(*self._keep(self._slots.capacity - 1))
-            await self._slots.add(folder)
+            async with self._copy_turns if paths else self._download_turns:
+                if name not in self._users.values():  # Its jobs have been cancelled.
+                    return
+                # A new path each time, since vLLM's prefix cache goes by it.
+                self._folders.add(folder := tempfile.mkdtemp(prefix="podllm-adapter-"))
+                await self._copy(AdapterCopy(name, paths, self._caches, folder, self._max_bytes))
+                await self._slots.read(name, folder)
+                async with self._adding:
+                    await self._make_room()
+                    await self._slots.add(folder)
         except Exception:
             if folder:
                 await self._discard(folder)
@@ -102,19 +108,27 @@ class AdapterStore:
     async def _copy(self, copy: AdapterCopy) -> None:
         while True:
             try:
-                if copy.paths:
-                    return await copy.make()
-                async with self._download_turns:
-                    return await copy.make()
+                return await copy.make()
             except ServerError as error:
                 if error.code != NO_ROOM or not (drops := self._keep(len(self.loaded) - 1)):
                     raise
                 await asyncio.gather(*drops)
 
+    async def _make_room(self) -> None:
+        """Drop an adapter, waiting for one to be idle, but only for the jobs that use them now.
+
+        Steady traffic may never leave one idle, and the store then goes past its capacity.
+        """
+        earlier = {end: name for end, name in self._users.items() if name in self.loaded}
+        while len(set(earlier.values())) >= self._slots.capacity:
+            _, going = await asyncio.wait(earlier, return_when=asyncio.FIRST_COMPLETED)
+            earlier = {end: earlier[end] for end in going}
+        await asyncio.gather(*self._keep(self._slots.capacity - 1))
+
     def _keep(self, count: int) -> list[asyncio.Task[None]]:
         """Drop the least recently used down to this many, but none that a job is using."""
-        drops = []
-        for name in [name for name in self.loaded if name not in self._users]:
+        drops, in_use = [], set(self._users.values())
+        for name in [name for name in self.loaded if name not in in_use]:
             if len(self.loaded) > count:
                 drops.append(self._begin(self._drop(name, self.loaded.pop(name))))
         return drops

@@ -1,9 +1,12 @@
 """Shares the engine's batch between jobs. vLLM alone serves first come, first served."""
 
 import asyncio
+import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import asynccontextmanager
+
+_PATIENCE_SECONDS = 2
 
 
 class BatchSlots:
@@ -67,3 +70,49 @@ class BatchSlots:
             self._waiting[job].popleft()
             if not self._waiting[job]:
                 del self._waiting[job]
+
+
+class AdapterSlots:
+    """Lets in sequences of only as many adapters as a step can hold, and has adapters take turns.
+
+    For each adapter that waits, the one that has run longest takes no new sequences, and so makes
+    way. In case its sequences are long, one more stops for each `_PATIENCE_SECONDS` of waiting.
+    """
+
+    def __init__(self, capacity: int, on_wait: Callable[[], None]) -> None:
+        self._capacity, self._on_wait = capacity, on_wait
+        self._running: dict[Hashable, dict[asyncio.Event, float]] = {}
+        self._waiting: dict[Hashable, dict[asyncio.Event, float]] = {}
+        """Each adapter's sequences, with the time at which they came."""
+
+    @asynccontextmanager
+    async def taken(self, adapter: Hashable) -> AsyncIterator[None]:
+        self._waiting.setdefault(adapter, {})[turn := asyncio.Event()] = time.monotonic()
+        self._admit()
+        try:
+            if not turn.is_set():
+                self._on_wait()
+                await turn.wait()
+            yield
+        finally:
+            adapters = self._running if turn.is_set() else self._waiting
+            del adapters[adapter][turn]
+            if not adapters[adapter]:
+                del adapters[adapter]
+                self._admit()
+
+    def _admit(self) -> None:
+        waits, now = [], time.monotonic()
+        for adapter in [adapter for adapter in self._waiting if adapter not in self._running]:
+            if len(self._running) < self._capacity:
+                self._start(adapter)
+            else:
+                waits.append(now - next(iter(self._waiting[adapter].values())))
+        making_way = len(waits) + int(max(waits, default=0) / _PATIENCE_SECONDS)
+        for adapter in self._waiting.keys() & list(self._running)[making_way:]:
+            self._start(adapter)
+
+    def _start(self, adapter: Hashable) -> None:
+        self._running.setdefault(adapter, {}).update(turns := self._waiting.pop(adapter))
+        for turn in turns:
+            turn.set()

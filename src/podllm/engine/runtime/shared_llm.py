@@ -1,7 +1,7 @@
 """vLLM's engine, made safe to share. Native jobs and vLLM's own routes both come through here."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, nullcontext
 from typing import Any
 
 from vllm import SamplingParams
@@ -16,7 +16,7 @@ from podllm.engine.patches.prompt_logprobs import decode_prompt_logprobs
 from podllm.engine.patches.tokenizing import share_tokenizer
 from podllm.engine.runtime.cache_salt import salted
 from podllm.engine.runtime.failures import own_bug
-from podllm.engine.runtime.fairness import BatchSlots
+from podllm.engine.runtime.fairness import AdapterSlots, BatchSlots
 from podllm.engine.runtime.guards import check_params, check_seed
 from podllm.engine.runtime.mailbox import Mailbox
 from podllm.engine.structured.serving import Pools, constrained, constraint_failure
@@ -44,6 +44,8 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
         self.slots = BatchSlots(batch_size)
         cache_tokens = (self.vllm_config.cache_config.kv_cache_size_tokens or 0) * replicas
         self.room = Room(batch_size, cache_tokens, self.model_config.max_model_len)
+        lora = self.vllm_config.lora_config
+        self._adapter_slots = AdapterSlots(lora.max_loras if lora else 0, self.room.step_aside)
         self.constraints = Pools()
         share_tokenizer(self.renderer)
         keep_processed_media(self.renderer)
@@ -139,12 +141,14 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
 
     @asynccontextmanager
     async def _in_slots(self, count: int, options: dict[str, Any]) -> AsyncIterator[None]:
-        with self.room.holding(count):
-            async with self.slots.taken(_scope(), count) as held_already:
-                # Long prompts can fill the KV cache before the slots run out, and then vLLM queues.
-                if self.scheduler_config.policy == "priority" and not options.get("priority"):
-                    options["priority"] = held_already
-                yield
+        lora = options.get("lora_request")
+        async with self._adapter_slots.taken(lora.lora_int_id) if lora else nullcontext():
+            with self.room.holding(count):
+                async with self.slots.taken(_scope(), count) as held_already:
+                    # Long prompts can fill the KV cache before the slots, and then vLLM queues.
+                    if self.scheduler_config.policy == "priority" and not options.get("priority"):
+                        options["priority"] = held_already
+                    yield
 
 
 async def _with_route_errors(
