@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help setup run test test-long test-quick lint bench bench-sparse soak smoke pins
+.PHONY: help setup run test test-long test-quick lint bench bench-sparse soak smoke pins vllm-tables
 .PHONY: check-vllm check-package check-image check-gpu check-api check-conformance
 
 help: ## List these targets
@@ -68,3 +68,6 @@ check-conformance: $(INSTALLED) ## Run vLLM's API tests on its server and on our
 
 pins: ## Bring builder/requirements-*.txt in line with pyproject.toml (ARGS=--upgrade for the newest)
 	$(PYTHON) -m builder.pin_requirements $(ARGS)
+
+vllm-tables: $(INSTALLED) ## Read each tested vLLM's models, options and cache sizes for `podllm plan`
+	$(BIN)/python -m builder.vllm_tables

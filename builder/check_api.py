@@ -23,6 +23,7 @@ Json = dict[str, Any]
 USED = {
     "GET /v2/billing/serverless",
     "GET /v2/catalog/gpus",
+    "GET /v2/network-volumes/{id}",
     "GET /v2/serverless",
     "POST /v2/serverless",
     "PATCH /v2/serverless/{id}",

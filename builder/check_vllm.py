@@ -43,7 +43,7 @@ EVERY_KIND = [
     "engine/sparse/test_on_the_engine.py",
     "engine/runtime",
     "engine/preflight/test_options.py",
-    "engine/preflight/test_option_names.py",
+    "engine/preflight/test_vllm_tables.py",
     "builder/test_hub_listing.py::test_every_field_is_a_setting_and_shows_its_true_default",
     f"{_ONE_SLOT}::test_a_cancelled_stream_leaves_the_engine",
     f"{_ONE_SLOT}::test_a_cancelled_unstreamed_job_leaves_the_engine",

@@ -13,7 +13,7 @@ ASKING = "deploy org/model --name chat --image org/podllm:1 --wait 0"
 @pytest.mark.parametrize("typed", ["n\n", "\n", ""])
 def test_it_shows_the_price_and_does_nothing_without_a_yes(podllm, runpod, typed):
     ended = podllm(ASKING, typed=typed)
-    assert "$0.70 an hour for each worker" in ended.out
+    assert "in the dearest pool: $1.20 an hour for each worker" in ended.out
     assert (ended.code, runpod.endpoints) == (1, {})
 
 
@@ -58,7 +58,7 @@ def test_a_rate_limit_is_waited_out_and_not_hammered(deploy, runpod):
     runpod.rate_limit = (2, 0.5)
     assert deploy().code == 0
     assert len(runpod.endpoints) == 1
-    assert len(runpod.calls) <= 6
+    assert len(runpod.calls) <= 12  # Six that are answered, and at most one refusal for each.
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_an_update_keeps_the_gpus_until_the_model_outgrows_them(deploy, publish,
     assert "is up to date" in deploy().out
     assert "1 x ADA_80_PRO -> 2 x AMPERE_16" in deploy(NUM_GPU_SHARD=2).out
     publish(configs.LLAMA_70B, 141)
-    assert "2 x AMPERE_16 -> 4 x AMPERE_48" in deploy("--unset NUM_GPU_SHARD").out
+    assert "2 x AMPERE_16 or AMPERE_24 -> 4 x AMPERE_48" in deploy("--unset NUM_GPU_SHARD").out
     assert runpod.only.config["disk"] > 141
 
 
@@ -170,7 +170,7 @@ def test_status_lists_and_describes_with_no_secret(deploy, podllm, runpod):
     deploy()
     assert podllm("status").out.split("\n")[2].split()[:3] == ["chat", "ep2", "queue"]
     report = podllm("status ep2 --json").json
-    assert (report["price_per_hour"], report["jobs"]["inQueue"], report["workers"]) == (0.7, 0, [])
+    assert (report["price_per_hour"], report["jobs"]["inQueue"], report["workers"]) == (1.2, 0, [])
     for ended in podllm("status other"), podllm("status other --json"):
         assert "DSN" in ended.out
         assert "token-of-other" not in ended.out

@@ -31,15 +31,14 @@ def test_the_manuals_file_is_deployed_and_answers(from_file, publish, runpod):
     assert from_file(text, "--check", TRACING_KEY="s3cret").code == 0
 
 
-def test_only_placeholders_come_from_the_shell(from_file, publish, runpod):
-    publish(configs.LLAMA_8B, 16, access="gated")
+def test_only_placeholders_come_from_the_shell(from_file, runpod):
     Path(".env").write_text("MAX_NUM_SEQS=8\nWHO=you\n")
     text = BASE + (
         "gpu: [AMPERE_24, AMPERE_48]\nsettings:\n  DEFAULT_SYSTEM_PROMPT: Hi ${WHO}, $${WHO} $5\n"
         "  HF_OVERRIDES: {a: 1}\nenv:\n  RELEASE: 1.10\n"
     )
     ended = from_file(text, HF_TOKEN=TOKEN, DTYPE="half", MODEL_NAME="org/other")
-    assert "needs HF_TOKEN, and the workers will have none" in ended.err
+    assert ended.code == 0
     assert runpod.only.config["gpu"]["pools"] == ["AMPERE_24", "AMPERE_48"]
     assert runpod.only.config["env"] == {
         "MODEL_NAME": "org/model",

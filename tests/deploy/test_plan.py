@@ -34,9 +34,11 @@ def test_it_recommends_the_cheapest_that_fits_and_fetches_only_the_config(plan, 
             "cards": "L4, A5000, 3090",
             "memory_gb": 24,
             "gpus": 1,
+            "supported": True,
             "fits": True,
             "serves": True,
             "kv_tokens": int((24e9 * 0.88 - 1.5e9 - 16e9) / 131_072),
+            "sequences": 3,
             "price_per_hour": 0.684,
             "availability": None,
         }
@@ -85,7 +87,7 @@ def test_parallel_sizes_in_the_settings_fix_the_count(plan):
 def test_every_expert_counts_and_no_second_copy_of_the_weights(plan, publish):
     publish(configs.QWEN3_MOE, 61, files={"pytorch_model.bin": 61, "original/all.safetensors": 61})
     report = plan()
-    assert (report["weights_bytes"], chosen(report)) == (61 * 10**9, (2, "AMPERE_48"))
+    assert (report["weights_bytes"], chosen(report)) == (61 * 10**9, (1, "AMPERE_80"))
 
 
 @pytest.mark.parametrize(
@@ -175,7 +177,7 @@ def test_with_a_key_prices_and_stock_come_from_the_catalog(plan, runpod):
     assert option(report, "AMPERE_16")["memory_gb"] == 16
     assert option(report, "ADA_32_PRO")["price_per_hour"] is None
     runpod.out_of_stock = {"AMPERE_24"}
-    assert chosen(plan()) == (2, "AMPERE_16")
+    assert chosen(plan()) == (1, "AMPERE_48")
 
 
 def test_a_failing_catalog_leaves_the_table_and_says_so(plan, runpod):

@@ -33,7 +33,11 @@ def test_a_dry_run_needs_no_key_and_scales_to_zero(podllm):
             "args": "",
             "env": {"MODEL_NAME": "org/model", "RUNPOD_INIT_TIMEOUT": "1420"},
             "disk": 38,
-            "gpu": {"pools": ["AMPERE_24"], "count": 1, "minCudaVersion": "13.2"},
+            "gpu": {
+                "pools": ["AMPERE_24", "ADA_24", "AMPERE_48"],
+                "count": 1,
+                "minCudaVersion": "13.2",
+            },
             "workers": {"min": 0, "max": 2, "idleTimeout": 60},
             "scaling": {"type": "QUEUE_DELAY", "queueDelay": 4},
             "timeout": 600_000,
@@ -41,7 +45,7 @@ def test_a_dry_run_needs_no_key_and_scales_to_zero(podllm):
             "networkVolumes": [],
         },
     }
-    assert "$0.68 an hour for each worker" in ended.err
+    assert "in the dearest pool: $1.22 an hour for each worker" in ended.err
 
 
 def test_a_dry_run_changes_nothing_with_a_key_either(body, runpod):
@@ -57,7 +61,7 @@ def test_a_package_goes_onto_the_stock_image(podllm):
 
 def test_the_plan_follows_the_flags_and_the_worker_is_told(body):
     made = body("--context 4096 --concurrency 40")
-    assert made["gpu"]["pools"] == ["AMPERE_48"]
+    assert made["gpu"]["pools"] == ["AMPERE_48", "ADA_48_PRO"]
     assert (made["env"]["MAX_MODEL_LEN"], made["env"].get("MAX_CONCURRENCY")) == ("4096", None)
     assert body("--concurrency 40", MAX_CONCURRENCY=8)["env"]["MAX_CONCURRENCY"] == "40"
 
@@ -73,7 +77,7 @@ def test_a_count_overrules_the_estimate_with_a_warning(podllm):
     assert "does not fit 1 x AMPERE_16" in ended.err
 
 
-@pytest.mark.parametrize("model", ["", "/runpod-volume/model", "org/model-GGUF:Q4_K_M"])
+@pytest.mark.parametrize("model", ["", "/runpod-volume/model", "org/model:Q4_K_M"])
 def test_a_model_that_cannot_be_sized_needs_a_pool(podllm, model):
     assert "choose a pool with --gpu" in podllm(f"{DRY} {model} --image i").err
     assert podllm(f"{DRY} {model} --image i --gpu ADA_24").json["body"]["disk"] == 100
@@ -84,7 +88,7 @@ def test_the_arguments_model_replaces_every_spelling(body):
 
 
 def test_always_on_workers_show_their_monthly_cost(podllm):
-    ended = podllm(f"{DRY} org/model --image i --min-workers 3")
+    ended = podllm(f"{DRY} org/model --image i --gpu AMPERE_24 --min-workers 3")
     assert ended.json["body"]["workers"]["max"] == 3
     assert "about $1,497.96 a month, even unused" in ended.err
 

@@ -51,7 +51,7 @@ def test_a_model_with_no_chat_gets_another_example_and_a_job_key_can_bench(deplo
 def test_bench_states_its_load_and_times_a_cold_start(deploy, podllm, runpod):
     deploy()
     out = podllm(f"bench --endpoint ep1 {SMALL}").out
-    assert re.match(r"Measuring .* 8 requests .* 240 s at most, so it costs \$0.09 at most", out)
+    assert re.match(r"Measuring .* 8 requests .* 240 s at most, so it costs \$0.16 at most", out)
     assert "ok      cancel" in out
     assert "Cold start, to the first answer" in out
     assert re.search(r"^The worker's start: total [\d.]+ s, .*app [\d.]+ s$", out, re.MULTILINE)

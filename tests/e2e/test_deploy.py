@@ -39,7 +39,7 @@ def test_from_a_models_name_to_a_measured_endpoint_that_outlives_a_bad_update(fa
         plan = json.loads(podllm("plan org/model --json"))
 
         deployed = podllm(f"deploy org/model --name chat --package {WHEEL}")
-        assert runpod.only.config["gpu"]["pools"] == [plan["recommended"]["pool"]]
+        assert runpod.only.config["gpu"]["pools"][0] == plan["recommended"]["pool"]
         curl, program = re.search(r"(curl .*?)\n\n(.*)", deployed, re.DOTALL).groups()
         assert json.loads(run("sh", "-c", curl))["model"] == "org/model"
         assert "ChatCompletion(" in run(sys.executable, "-c", program)
@@ -63,8 +63,8 @@ def test_from_a_models_name_to_a_measured_endpoint_that_outlives_a_bad_update(fa
         assert "It answers" in podllm("deploy chat.yaml")
 
         runpod.hosts = 2  # The worker that follows the undoing would be a second engine.
-        failed = podllm("deploy --name chat --env TOOL_CALL_PARSER=nonesuch", expect=2)
-        assert re.search("TOOL_CALL_PARSER.*The update was undone", failed, re.DOTALL)
+        failed = podllm("deploy --name chat --env CHAT_TEMPLATE={%nonesuch%}", expect=2)
+        assert re.search("CHAT_TEMPLATE.*The update was undone", failed, re.DOTALL)
         assert "is up to date" in podllm("deploy chat.yaml --check")
         for _ in range(3):
             assert json.loads(run("sh", "-c", curl))["model"] == "org/model"

@@ -21,6 +21,7 @@ from tests.support.runpod_endpoint import Endpoint
 
 KEY = "stand-in-account-key"
 VOLUME = "volume1"
+VOLUME_CENTRE, OTHER_CENTRE = "EU-RO-1", "US-KS-2"
 EXCHANGES_VARIABLE = "RUNPOD_STAND_IN_EXCHANGES"
 HANDLER = (ROOT / "handler.py",)
 FAKE_HANDLER = ("-m", "tests.support.fake_podllm", "handler")
@@ -78,6 +79,11 @@ class RunPod:
         self.rate_limit = (10_000, 60)
         """So many calls in so many seconds."""
         self.out_of_stock = set()
+        self.most_gpus = {}
+        """The largest worker that a pool has free, where that is below 8."""
+        self.newest_cuda = {}
+        """Of a pool's free hosts, where that is below 13.2."""
+        self.far_from_the_volume = set()
         self.unlisted = set()
         """Ids that the list lacks until the next create, as if it lagged."""
         self.keeps_stale_workers = False
@@ -98,6 +104,7 @@ class RunPod:
         routes = {
             ("GET", "/v2/billing/serverless"): self._billing,
             ("GET", "/v2/catalog/gpus"): self._catalog,
+            ("GET", "/v2/network-volumes/{id}"): self._volume,
             ("GET", "/v2/serverless"): self._list,
             ("POST", "/v2/serverless"): self._create,
             ("PATCH", one): self._update,
@@ -136,6 +143,10 @@ class RunPod:
     def only(self):
         (endpoint,) = self.endpoints.values()
         return endpoint
+
+    def card_in(self, gpu):
+        """The card that a worker gets: one of the first pool's."""
+        return next(f"NVIDIA {name}" for name, pool, *_ in _CARDS if pool == gpu["pools"][0])
 
     def inject(self, method, *faults):
         """The next calls with this method get these faults, one each."""
@@ -248,15 +259,35 @@ class RunPod:
     async def _catalog(self, request, _):
         if ("include" in request.query) != ("product" in request.query):
             raise Refusal(400, "include and product go together")
+
+        def stock(pool):
+            is_free = (
+                pool not in self.out_of_stock
+                and int(request.query.get("count", 1)) <= self.most_gpus.get(pool, 8)
+                and float(request.query.get("minCudaVersion", 0))
+                <= self.newest_cuda.get(pool, 13.2)
+            )
+            if not is_free:
+                return {"availability": "NONE"}
+            centres = [OTHER_CENTRE, *[VOLUME_CENTRE] * (pool not in self.far_from_the_volume)]
+            places = [{"id": one, "name": one, "availability": "HIGH"} for one in centres]
+            return {"availability": "HIGH", "dataCenters": places}
+
         gpus = [
             {"id": f"NVIDIA {name}", "name": name, "pool": pool, "memory": memory}
             | {"manufacturer": "NVIDIA", "secure": True, "community": False}
             | {"price": {"secure": 9, "community": 9} | ({"serverless": price} if price else {})}
             | {"maxCount": {"secure": 8, "community": 0}}
-            | {"availability": "NONE" if pool in self.out_of_stock else "HIGH"}
+            | stock(pool)
             for name, pool, memory, price in _CARDS
         ]
         return web.json_response({"gpus": gpus})
+
+    async def _volume(self, request, _):
+        if request.match_info["id"] != VOLUME:
+            raise Refusal(404, "network volume not found")
+        volume = {"id": VOLUME, "name": "models", "size": 100, "type": "STANDARD"}
+        return web.json_response(volume | {"dataCenter": VOLUME_CENTRE})
 
     async def _billing(self, request, _):
         def amounts(dollars):

@@ -119,7 +119,7 @@ class Endpoint:
                 "isStale": worker.version != self.version and not self.platform.stale_flag_lags,
                 "version": worker.version,
                 "gpuCount": self.config["gpu"]["count"],
-                "gpuTypeId": worker.process and "NVIDIA RTX A4000",
+                "gpuTypeId": worker.process and self.platform.card_in(self.config["gpu"]),
             }
             for worker in self.workers
             if not worker.is_asleep

@@ -42,9 +42,7 @@ def deploy(
         str | None, _container("A wheel, archive or git URL; by default this podllm's.", "URL")
     ] = None,
     registry: Annotated[str | None, _container("A registry login stored at RunPod.", "ID")] = None,
-    gpu: Annotated[
-        str | None, _container("GPU pools; the cheapest by default.", "POOL,...")
-    ] = None,
+    gpu: Annotated[str | None, _container("GPU pools; by default as planned.", "POOL,...")] = None,
     gpus: Annotated[
         int | None, _container("How many GPUs; by default as planned.", "N", min=1)
     ] = None,

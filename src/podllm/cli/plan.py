@@ -1,6 +1,5 @@
 """`podllm plan`."""
 
-import asyncio
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -28,6 +27,9 @@ def plan(
     model: Model = None,
     context: Context = None,
     concurrency: Concurrency = None,
+    image: Annotated[
+        str | None, typer.Option(metavar="IMAGE", help="By default, the newest that suits.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Estimate which of RunPod's GPUs hold a model, and what they cost. Downloads no weights.
@@ -35,14 +37,20 @@ def plan(
     Example: podllm plan Qwen/Qwen3-8B --context 16384 --concurrency 8
     """
     from podllm.config import Config
-    from podllm.deploy.needs import read_needs
+    from podllm.deploy.choices import Choices
+    from podllm.deploy.hardware import find_hosts
+    from podllm.deploy.needs import read_model, read_needs
     from podllm.deploy.plan import Plan
-    from podllm.deploy.pools import read_catalog
+    from podllm.deploy.stock_image import IMAGES
+    from podllm.deploy.support import usable_images
     from podllm.deploy.variables import with_setting
 
     config = Config(with_setting(environment(), "model", model))
-    needs = read_needs(config, context, concurrency or 1)
-    made = Plan(needs, asyncio.run(read_catalog(config.environ, config.findings)))
+    found = read_model(config)
+    needs = read_needs(found, config, context, concurrency or 1)
+    images = usable_images([image] if image else IMAGES, found.config, config)
+    account = config.environ, config.findings
+    made = Plan(needs, find_hosts(Choices(name=""), images, found.config, needs, {}, *account))
     if as_json:
         print_json(made.as_json() | {"warnings": config.findings.warnings})
     else:
@@ -53,10 +61,12 @@ def plan(
 def _print(made: "Plan") -> None:
     from podllm.deploy.describe import dollars
 
-    needs, cache = made.needs, made.as_json()["kv_bytes_per_sequence"]
+    needs, state = made.needs, made.needs.shape.cache_bytes(0)
+    cache = filesize.decimal(needs.shape.cache_bytes(needs.context))
+    of_state = f", of which {filesize.decimal(state)} is recurrent state" if state else ""
     print(
         f"{needs.model}: {filesize.decimal(needs.loaded_bytes)} of weights, and "
-        f"{filesize.decimal(cache)} of KV cache for {needs.context:,} tokens.\n"
+        f"{cache} of KV cache for {needs.context:,} tokens{of_state}.\n"
         f"Estimates for {needs.concurrency} x {needs.context:,} tokens at once, "
         f"with prices from {made.catalog.source}:\n"
     )
@@ -64,7 +74,7 @@ def _print(made: "Plan") -> None:
     print_table(
         [header, *(_row(option, dollars(option.price_per_hour)) for option in made.options)]
     )
-    if best := made.cheapest():
+    if best := next(iter(made.ranked()), None):
         print(f"\nRecommended: {best.gpus} x {best.pool}, {dollars(best.price_per_hour)} an hour.")
     else:
         print("\nNo pool serves that. Lower --context or --concurrency, or take a quantized model.")
@@ -73,7 +83,8 @@ def _print(made: "Plan") -> None:
 def _row(option: "Option", price: str) -> list[object]:
     cards = option.cards + " (none free now)" * (option.availability == "NONE")
     if not option.fits:
-        return [option.pool, option.memory_gb, "no", "", "", "", cards]
+        verdict = "no" if option.supported else "unsupported"
+        return [option.pool, option.memory_gb, verdict, "", "", "", cards]
     tokens = "" if option.kv_tokens is None else f"{option.kv_tokens:,}"
     verdict = "yes" if option.serves else "fewer at once"
     return [option.pool, option.memory_gb, verdict, option.gpus, tokens, price, cards]

@@ -17,7 +17,7 @@ from podllm.deploy import endpoints, smoke, worker_logs
 from podllm.deploy.describe import dollars
 from podllm.deploy.first_answer import ask_first
 from podllm.deploy.load import Load, run_level
-from podllm.deploy.pools import read_catalog
+from podllm.deploy.pools import Catalog, read_catalog
 from podllm.errors import InvalidRequest, PodllmError, ServerError
 
 _CHECK_SECONDS = 60
@@ -30,11 +30,19 @@ class Subject:
     target: Target
     price: float | None
     account: tuple[Api, Json] | None = None
+    catalog: Catalog | None = None
+    """Unless the price was given."""
 
     async def workers(self) -> list[Json] | None:
         with suppress(PodllmError):
             return await endpoints.list_workers(*self.account) if self.account else None
         return None
+
+    async def price_its_workers(self) -> None:
+        """Take the price of the pools that the workers are in, which may be below the dearest's."""
+        if self.account and self.catalog:
+            cards = [worker.get("gpuTypeId", "") for worker in await self.workers() or []]
+            self.price = self.catalog.worker_price(self.account[1].get("gpu"), cards)
 
 
 async def bench(
@@ -48,7 +56,6 @@ async def bench(
         report: Json = {
             "url": subject.target.url,
             "gpu": subject.account[1].get("gpu") if subject.account else None,
-            "price_per_hour": subject.price,
             "prompt_tokens": load.prompt_tokens,
             "output_tokens": load.output_tokens,
             "cold_start": None if before is None else not _count(before, "RUNNING", "IDLE"),
@@ -62,7 +69,7 @@ async def bench(
             report["levels"].append(await _measure(subject, load, concurrency))
             if not report["levels"][-1]["answered"]:
                 break
-        return report
+        return report | {"price_per_hour": subject.price}
 
 
 async def _find(
@@ -74,7 +81,9 @@ async def _find(
     lookup.hide_secrets_in(endpoint.get("env"))
     api = await cleanup.enter_async_context(Api(environ))
     catalog = await read_catalog(environ, Findings())
-    return Subject(target, price or catalog.worker_price(endpoint.get("gpu")), (api, endpoint))
+    if price:
+        return Subject(target, price, (api, endpoint))
+    return Subject(target, catalog.worker_price(endpoint.get("gpu")), (api, endpoint), catalog)
 
 
 def _announce(subject: Subject, load: Load) -> str:
@@ -131,6 +140,7 @@ async def _measure(subject: Subject, load: Load, concurrency: int) -> Json:
         level = await run_level(subject.target, load, concurrency)
     finally:
         counting.cancel()
+    await subject.price_its_workers()
     price, speed = subject.price, level["tokens_per_s"]
     cost = price * most_workers / 3600 / speed * 1e6 if price and speed else None
     return level | {"workers": most_workers, "dollars_per_million_tokens": cost}

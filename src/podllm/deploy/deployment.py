@@ -10,7 +10,6 @@ from podllm.deploy import endpoints, package
 from podllm.deploy.choices import Choices
 from podllm.deploy.describe import snippets
 from podllm.deploy.first_answer import StartWatch
-from podllm.deploy.pools import read_catalog
 from podllm.deploy.proposal import Proposal, propose
 from podllm.errors import PodllmError
 
@@ -29,8 +28,7 @@ def prepare(
     existing = asyncio.run(find()) if needs_key or has_account(environ) else {}
     lookup.hide_secrets_in(existing.get("env"))
     choices = package.pinned(choices, existing)
-    catalog = asyncio.run(read_catalog(environ, findings, choices.image or existing.get("image")))
-    return propose(choices, existing, environ, catalog, findings)
+    return propose(choices, existing, environ, findings)
 
 
 async def apply(proposal: Proposal, environ: Mapping[str, str], wait: float) -> Json:

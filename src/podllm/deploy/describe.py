@@ -82,6 +82,7 @@ def describe_price(endpoint: Json, catalog: Catalog) -> str:
     price, workers = catalog.worker_price(endpoint.get("gpu")), endpoint["workers"]
     if price is None:
         return f"Price: unknown, as {catalog.source} has none for these GPUs."
+    in_dearest = " in the dearest pool" * (len(endpoint["gpu"]["pools"]) > 1)
     resting = (
         f"The {workers['min']} always on cost about "
         f"{dollars(price * workers['min'] * _HOURS_A_MONTH)} a month, even unused."
@@ -89,8 +90,9 @@ def describe_price(endpoint: Json, catalog: Catalog) -> str:
         else "Unused, it scales to zero."
     )
     return (
-        f"Price: {dollars(price)} an hour for each worker that is starting, working or idle, so at "
-        f"most {dollars(price * workers['max'])} an hour (by {catalog.source}). {resting}"
+        f"Price{in_dearest}: {dollars(price)} an hour for each worker that is starting, working or "
+        f"idle, so at most {dollars(price * workers['max'])} an hour (by {catalog.source}). "
+        f"{resting}"
     )
 
 

@@ -1,24 +1,38 @@
 """What a model needs of a GPU under the given settings, from its metadata alone."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from podllm.config import Config
+from podllm.config.known import read_number
 from podllm.errors import InvalidRequest
 from podllm.fields.values import read_boolean, read_object
+from podllm.models.layers import ModelConfig
 from podllm.models.locate import CacheDirs, ResolvedModel, locate_metadata
 from podllm.models.refs import ModelRef, Role, list_model_refs
-from podllm.models.shape import CannotSize, ModelConfig, Shape, kv_value_bytes
+from podllm.models.shape import CannotSize, Shape
+from podllm.models.splits import automatic_split
 
 USUAL_CONTEXT = 8192
+MOST_GPUS = 8
 _VLLM_MEMORY_SHARE = 0.92
 _QUANTIZED_AT_LOAD = {"fp8": 1.0, "experts_int8": 1.0, "bitsandbytes": 0.56}
 """Bytes for each weight, scales included."""
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_AUTO = ("auto", "-1")
 _NOT_COUNTED = ("cpu_offload_gb", "num_gpu_blocks_override")
+_count = partial(read_number, rule={"type": "count", "gt": 0})
+_share = partial(read_number, rule={"type": "float", "gt": 0, "le": 1})
+
+
+class Model(NamedTuple):
+    ref: ModelRef
+    config: ModelConfig
+    """With the settings' overrides."""
+    weights_bytes: int
+    """Of the files, with adapters and a draft model."""
 
 
 @dataclass(frozen=True)
@@ -28,34 +42,56 @@ class Needs:
     model: str
     shape: Shape
     weights_bytes: int
-    """Of the files, with adapters and a draft model."""
     loaded_bytes: int
-    kv_value_bytes: int
     context: int
     concurrency: int
     memory_share: float = _VLLM_MEMORY_SHARE
     kv_cache_bytes: int | None = None
     """On each GPU, where a setting fixes it."""
     batch_tokens: int | None = None
+    batch_size: int | None = None
+    is_eager: bool = False
     tensor_parallel: int | None = None
     pipeline_parallel: int = 1
     data_parallel: int = 1
     expert_parallel: bool = False
 
+    def gpu_counts(self) -> list[int]:
+        """The numbers of GPUs at which the worker uses them all."""
+        others = self.pipeline_parallel * self.data_parallel
+        if self.tensor_parallel:
+            return [self.tensor_parallel * others]
+        model = self.shape.heads, self.shape.kv_heads, self.shape.config
+        splits = {
+            automatic_split(*model, gpus // others, expert_parallel=self.expert_parallel)
+            for gpus in range(1, MOST_GPUS + 1)
+        }
+        return [split * others for split in sorted(splits)]
 
-def read_needs(options: Config, context: int | None, concurrency: int) -> Needs:
-    findings, setting = options.findings, options.read
+
+def read_model(options: Config) -> Model:
     refs = list_model_refs(options)
-    overrides = dict(setting("hf_overrides", read_object) or {})
-    if scaling := setting("rope_scaling", read_object):
+    overrides = dict(options.read("hf_overrides", read_object) or {})
+    if scaling := options.read("rope_scaling", read_object):
         overrides["rope_scaling"] = scaling
-    if setting("disable_sliding_window", read_boolean):
+    if options.read("disable_sliding_window", read_boolean):
         overrides["use_sliding_window"] = False
-    length = setting("max_model_len", lambda text: 0 if text in ("auto", "-1") else _count(text))
+    options.findings.raise_errors()
+    found = _read_files(refs, options)
+    described_by = next((ref for ref in found if ref.role is Role.CONFIG), next(iter(found)))
+    weights = sum(files.weights_bytes for files in found.values())
+    return Model(refs[0], _overridden(found[described_by].config, overrides), weights)
+
+
+def read_needs(model: Model, options: Config, context: int | None, concurrency: int) -> Needs:
+    findings, setting, name = options.findings, options.read, model.ref.name
+    length = setting("max_model_len", lambda text: 0 if text.lower() in _AUTO else _count(text))
     engine: dict[str, Any] = {
         "memory_share": setting("gpu_memory_utilization", _share),
         "kv_cache_bytes": setting("kv_cache_memory_bytes", _count),
         "batch_tokens": setting("max_num_batched_tokens", _count),
+        "batch_size": setting("max_num_seqs", _count),
+        "is_eager": setting("enforce_eager", read_boolean),
         "tensor_parallel": setting("tensor_parallel_size", _count),
         "pipeline_parallel": setting("pipeline_parallel_size", _count),
         "expert_parallel": setting("enable_expert_parallel", read_boolean),
@@ -63,15 +99,18 @@ def read_needs(options: Config, context: int | None, concurrency: int) -> Needs:
     }
     findings.raise_errors()
 
-    found = _read_files(refs, options)
-    described_by = next((ref for ref in found if ref.role is Role.CONFIG), next(iter(found)))
+    dtype, *cache_dtypes = (
+        (options.text(option) or "auto").lower().removeprefix("torch.").replace("fp32", "float32")
+        for option in ("dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype")
+    )
+    width = 4 if dtype in ("float32", "float") else 2
     try:
-        shape = Shape.read(_overridden(found[described_by].config, overrides))
+        shape = Shape.read(model.config, width, *cache_dtypes)
         longest = shape.longest_context
     except (ValueError, TypeError, AttributeError) as reason:
-        raise CannotSize(f"{described_by} cannot be sized, because {reason}.") from None
+        raise CannotSize(f"{model.ref} cannot be sized, because {reason}.") from None
     if longest and not _may_be_longer(options.environ):
-        limit = f"{refs[0].name} takes at most {longest:,} tokens, unless ROPE_SCALING extends it."
+        limit = f"{name} takes at most {longest:,} tokens, unless ROPE_SCALING extends it."
         if context and context > longest:
             raise InvalidRequest(f"--context is {context:,}, and {limit}")
         if length and length > longest:
@@ -79,17 +118,14 @@ def read_needs(options: Config, context: int | None, concurrency: int) -> Needs:
             length = longest
     _warn_of_what_is_left_out(shape, options)
 
-    weights = sum(files.weights_bytes for files in found.values())
-    width = 4 if (options.text("dtype") or "").lower() in ("float32", "float") else 2
     return Needs(
-        model=refs[0].name,
+        model=name,
         shape=shape,
-        weights_bytes=weights,
-        loaded_bytes=round(weights * _growth_at_load(shape.config, width, options)),
-        kv_value_bytes=kv_value_bytes((options.text("kv_cache_dtype") or "").lower(), width),
+        weights_bytes=model.weights_bytes,
+        loaded_bytes=round(model.weights_bytes * _growth_at_load(shape.config, width, options)),
         context=context or length or min(longest or USUAL_CONTEXT, USUAL_CONTEXT),
         concurrency=concurrency,
-        **{name: value for name, value in engine.items() if value},
+        **{key: value for key, value in engine.items() if value},
     )
 
 
@@ -109,20 +145,6 @@ def _read_files(refs: list[ModelRef], options: Config) -> dict[ModelRef, Resolve
                 raise
             options.findings.warn(f"{reason.message} The estimate leaves it out.")
     return found
-
-
-def _count(text: str) -> int:
-    """Read a count as vLLM does: 8k is 8,000 and 8K is 8,192."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text)
-    if not match or (count := int(float(match[1]) * _UNITS[match[2]])) < 1:
-        raise ValueError("a whole number above 0")
-    return count
-
-
-def _share(text: str) -> float:
-    if not re.fullmatch(r"\d*\.?\d+", text) or not 0 < float(text) <= 1:
-        raise ValueError("a number above 0 and no more than 1")
-    return float(text)
 
 
 def _may_be_longer(environ: Mapping[str, str]) -> bool:
@@ -147,7 +169,12 @@ def _growth_at_load(config: ModelConfig, width: int, options: Config) -> float:
 
 def _warn_of_what_is_left_out(shape: Shape, options: Config) -> None:
     findings = options.findings
-    if shape.has_recurrent_state:
+    if shape.unknown:
+        findings.warn(
+            f"This model's layers are described in an unknown way ({', '.join(shape.unknown)}), "
+            "so the estimate counts them as full attention."
+        )
+    if shape.recurrent_layers and not shape.state_bytes:
         findings.warn("The estimate leaves out the state that this model's recurrent layers keep.")
     if options.get("lora_sources"):
         findings.warn("The estimate leaves out the GPU memory for adapters from LORA_SOURCES.")

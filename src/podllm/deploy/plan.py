@@ -5,14 +5,14 @@ from dataclasses import asdict, dataclass
 from podllm.client.management import Json
 from podllm.deploy.needs import Needs
 from podllm.deploy.pools import Catalog, Pool
-from podllm.models.splits import automatic_split
 
-MOST_GPUS = 8
 # A card's "24 GB" is between 24e9 and 24 * 2**30 bytes, by its maker and its ECC.
 _GB = 10**9
 # For CUDA, its graphs and activations. vLLM takes larger batches on larger cards.
 _OVERHEAD_BYTES, _OVERHEAD_SHARE = 1.5 * _GB, 0.04
 _BATCHES_IN_FLIGHT = 2
+_ONE_GPU_PREMIUM = 1.25
+"""One GPU is worth this much more than several, which start slower and are free less often."""
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,16 @@ class Option:
     cards: str
     memory_gb: int
     gpus: int
+    supported: bool
+    """vLLM has kernels for the model's attention and quantization on these cards."""
     fits: bool
     """The weights, and one sequence of the whole context."""
     serves: bool
     """As many such sequences as were asked for."""
     kv_tokens: int | None
     """None for a model that keeps no KV cache."""
+    sequences: int
+    """How many of the whole context a worker runs at once."""
     price_per_hour: float | None
     """Dollars, for one worker with all its GPUs."""
     availability: str | None
@@ -43,32 +47,25 @@ class Plan:
     def options(self) -> list[Option]:
         return [self.best_in(pool) for pool in self.catalog.pools]
 
-    def cheapest(self, gpus: int | None = None) -> Option | None:
-        """The cheapest option that serves, preferring those in stock."""
+    def ranked(self, gpus: int | None = None) -> list[Option]:
+        """The options that serve: those in stock first, and among them the cheapest."""
+
+        def rank(option: Option) -> tuple[bool, float, int]:
+            price = (option.price_per_hour or 0) * (_ONE_GPU_PREMIUM if option.gpus > 1 else 1)
+            return option.availability == "NONE", price, option.gpus
+
         options = [self.option(pool, gpus) for pool in self.catalog.pools] if gpus else self.options
-        return min(
-            (option for option in options if option.serves and option.price_per_hour),
-            key=lambda option: (option.availability == "NONE", option.price_per_hour, option.gpus),
-            default=None,
-        )
+        return sorted((one for one in options if one.serves and one.price_per_hour), key=rank)
 
     def best_in(self, pool: Pool) -> Option:
         """The fewest GPUs that serve, or else the most that the model can use."""
-        options = [self.option(pool, gpus) for gpus in self.gpu_counts()]
+        options = [self.option(pool, gpus) for gpus in self.needs.gpu_counts()]
         return next((option for option in options if option.serves), options[-1])
 
-    def gpu_counts(self) -> list[int]:
-        """The numbers of GPUs at which the worker uses them all."""
-        needs, shape = self.needs, self.needs.shape
-        others = needs.pipeline_parallel * needs.data_parallel
-        if needs.tensor_parallel:
-            return [needs.tensor_parallel * others]
-        model = shape.heads, shape.kv_heads, shape.config
-        splits = {
-            automatic_split(*model, gpus // others, expert_parallel=needs.expert_parallel)
-            for gpus in range(1, MOST_GPUS + 1)
-        }
-        return [split * others for split in sorted(splits)]
+    def sequences(self, gpu: Json) -> int:
+        """How many a worker runs at once, in the smallest pool of an endpoint's `gpu`."""
+        pools = (pool for pool in self.catalog.pools if pool.id in gpu["pools"])
+        return min((self.option(pool, gpu["count"]).sequences for pool in pools), default=0)
 
     def option(self, pool: Pool, gpus: int) -> Option:
         needs = self.needs
@@ -79,46 +76,60 @@ class Plan:
         if needs.kv_cache_bytes:  # vLLM then takes it whatever GPU_MEMORY_UTILIZATION says.
             spare = room + memory * (1 - needs.memory_share)
             room = needs.kv_cache_bytes if needs.kv_cache_bytes <= spare else 0
-        tokens = self._kv_tokens(room, sharing, pool) if needs.shape.layers else None
+        split = max(sharing // needs.pipeline_parallel, 1)
+        # vLLM's default batch, which is larger from an H100 up.
+        is_large = pool.memory_gb >= 80 and pool.capability != 80
+        batch_size = needs.batch_size or (1024 if is_large else 256)
+        batch_tokens = needs.batch_tokens or (8192 if is_large else 2048)
+        tokens = self._kv_tokens(room, split, batch_tokens)
         fits = room > 0 if tokens is None else tokens >= needs.context
+        fits = fits and pool.is_supported and self._holds_the_batch(room, split)
+        sequences = batch_size if tokens is None else min(tokens // needs.context, batch_size)
         tokens = tokens and tokens * needs.data_parallel
         return Option(
             pool=pool.id,
             cards=pool.cards,
             memory_gb=pool.memory_gb,
             gpus=gpus,
+            supported=pool.is_supported,
             fits=fits,
             serves=fits and (tokens is None or tokens >= needs.context * needs.concurrency),
             kv_tokens=tokens,
+            sequences=sequences * needs.data_parallel * fits,
             price_per_hour=pool.price_per_hour and round(pool.price_per_hour * gpus, 4),
-            availability=pool.availability,
+            availability=pool.stock.get(gpus),
         )
 
-    def _kv_tokens(self, room: float, gpus: int, pool: Pool) -> int:
+    def _kv_tokens(self, room: float, split: int, batch_tokens: int) -> int | None:
         """The tokens that fit in `room`, counted like vLLM in sequences of the whole context."""
         needs = self.needs
-        batch = needs.batch_tokens or (8192 if pool.memory_gb >= 80 else 2048)
+        settled, reading = (
+            needs.shape.cache_bytes(needs.context, split=split, in_flight=in_flight)
+            for in_flight in (0, batch_tokens * _BATCHES_IN_FLIGHT)
+        )
+        room = room * needs.pipeline_parallel - (reading - settled)
+        return max(int(room * needs.context / settled), 0) if settled else None
 
-        def sequence_bytes(in_flight: int) -> float:
-            split = max(gpus // needs.pipeline_parallel, 1)
-            values = needs.shape.kv_values(needs.context, split=split, in_flight=in_flight)
-            return values * needs.kv_value_bytes / needs.pipeline_parallel
-
-        settled = sequence_bytes(0)
-        room -= sequence_bytes(batch * _BATCHES_IN_FLIGHT) - settled
-        return max(int(room * needs.context / settled), 0)
+    def _holds_the_batch(self, room: float, split: int) -> bool:
+        """vLLM wants a block of state for each of MAX_NUM_SEQS. An unset one, the worker lowers."""
+        needs = self.needs
+        if needs.is_eager or not needs.batch_size:
+            return True
+        return needs.batch_size * needs.shape.block(split)[1] <= room * needs.pipeline_parallel
 
     def as_json(self) -> Json:
-        needs, recommended = self.needs, self.cheapest()
+        needs, ranked = self.needs, self.ranked()
         return {
             "model": needs.model,
+            "image": self.catalog.image,
             "context": needs.context,
             "concurrency": needs.concurrency,
             "weights_bytes": needs.weights_bytes,
             "loaded_weights_bytes": needs.loaded_bytes,
-            "kv_bytes_per_token": needs.shape.kv_values(1) * needs.kv_value_bytes,
-            "kv_bytes_per_sequence": needs.shape.kv_values(needs.context) * needs.kv_value_bytes,
+            "kv_bytes_per_token": sum(layer.token_bytes(1) for layer in needs.shape.layers),
+            "kv_bytes_per_sequence": needs.shape.cache_bytes(needs.context),
+            "state_bytes_per_sequence": needs.shape.cache_bytes(0),
             "prices": self.catalog.source,
             "options": [asdict(option) for option in self.options],
-            "recommended": recommended and asdict(recommended),
+            "recommended": asdict(ranked[0]) if ranked else None,
         }

@@ -1,5 +1,6 @@
 """From the settings and the user's choices to what RunPod will be asked for."""
 
+import asyncio
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,12 +12,13 @@ from podllm.config.aliases import variables
 from podllm.config.settings import RUNPOD_VOLUME
 from podllm.deploy.choices import Choices
 from podllm.deploy.describe import aligned, describe_price, facts, list_changes, shown_variables
-from podllm.deploy.hardware import choose_gpu
-from podllm.deploy.needs import read_needs
+from podllm.deploy.hardware import choose_gpu, find_hosts
+from podllm.deploy.needs import Model, Needs, read_model, read_needs
 from podllm.deploy.plan import Plan
-from podllm.deploy.pools import Catalog
+from podllm.deploy.pools import Catalog, read_catalog
 from podllm.deploy.request import build_request, disk_gb, start_seconds
-from podllm.deploy.stock_image import URL_SECRETS, is_stock
+from podllm.deploy.stock_image import IMAGES, URL_SECRETS, is_stock
+from podllm.deploy.support import usable_images
 from podllm.deploy.variables import (
     INIT_TIMEOUT,
     is_setting,
@@ -127,30 +129,17 @@ def hide_secrets_of(choices: Choices) -> None:
 
 
 def propose(
-    choices: Choices,
-    existing: Json,
-    environ: Mapping[str, str],
-    catalog: Catalog,
-    findings: Findings,
+    choices: Choices, existing: Json, environ: Mapping[str, str], findings: Findings
 ) -> Proposal:
     """Work out the endpoint. An update of the scaling alone checks no settings and asks no hub."""
     from_dotenv = [name for name, value in environ.items() if value and name not in os.environ]
     env = wanted_variables(choices, existing.get("env") or {}, environ, findings)
     settings = lookup.config_of({"env": env}).settings
     body = build_request(choices, existing, env, settings)
-    if _needs_sizing(choices, existing, body):
-        # A file is judged alone. This machine only lends its token, to read the model's size.
-        token = {name: environ[name] for name in variables("hf_token") if name in environ}
-        config = _local_config(body["env"], token if choices.from_file else environ, findings)
-        findings.raise_errors()
-        plan = None
-        if config.get("model"):
-            plan = _plan(choices, body["env"], config, catalog)
-            _send_token_if_needed(choices, body["env"], config)
-        else:
-            _require_a_baked_model(choices, existing)
-        body["gpu"] |= choose_gpu(choices, existing, catalog, plan, findings)
-        _make_room(choices, existing, body, plan)
+    if not _needs_sizing(choices, existing, body):
+        catalog = asyncio.run(read_catalog(environ, findings, body["image"]))
+    else:
+        body, catalog = _sized(choices, existing, body, environ, findings)
         for source in () if body["networkVolumes"] else settings.lora_sources or ():
             if source.startswith(RUNPOD_VOLUME):
                 findings.warn(f"LORA_SOURCES has {source}, but there is no volume. Add --volume.")
@@ -158,6 +147,47 @@ def propose(
         warn_of_unsent(choices, body["env"], environ, from_dotenv, findings)
     warn_of_local_paths(existing.get("env") or {}, body["env"], findings)
     return Proposal(body | {"env": dict(sorted(body["env"].items()))}, existing, catalog)
+
+
+def _sized(
+    choices: Choices, existing: Json, body: Json, environ: Mapping[str, str], findings: Findings
+) -> tuple[Json, Catalog]:
+    """Check the model and the settings, and choose the image, the GPUs and the disk for them."""
+    # A file is judged alone. This machine only lends its token, to read the model's size.
+    token = {name: environ[name] for name in variables("hf_token") if name in environ}
+    config = _local_config(body["env"], token if choices.from_file else environ, findings)
+    findings.raise_errors()
+    model = needs = None
+    if config.get("model"):
+        model, needs = _read(choices, body["env"], config)
+        _send_token_if_needed(choices, body["env"], config)
+    else:
+        _require_a_baked_model(choices, existing)
+    described = model.config if model else {}
+    images = usable_images(_images(choices, existing, body), described, config)
+    if existing and body["image"] in images[:1]:
+        del images[1:]  # A lack of hosts does not move an endpoint to another release.
+    catalog = find_hosts(choices, images, described, needs, existing | body, environ, findings)
+    plan = Plan(needs, catalog) if needs else None
+    gpu = choose_gpu(choices, existing, catalog, plan, findings)
+    if catalog.image != body["image"]:
+        choices = choices.model_copy(update={"image": catalog.image})
+    sequences = plan.sequences(gpu) if plan else None
+    body = build_request(choices, existing, body["env"], lookup.config_of(body).settings, sequences)
+    body["gpu"] |= gpu
+    _make_room(choices, existing, body, model.weights_bytes if model else None)
+    return body, catalog
+
+
+def _images(choices: Choices, existing: Json, body: Json) -> list[str]:
+    """The images to choose among, in order. Only a new model may move an endpoint to another."""
+    is_free = is_stock(body["image"]) and not choices.image and _has_new_model(existing, body)
+    return list(dict.fromkeys([body["image"], *(IMAGES if is_free else ())]))
+
+
+def _has_new_model(existing: Json, body: Json) -> bool:
+    old, new = (lookup.config_of(endpoint).text("model") for endpoint in (existing, body))
+    return not existing or old != new
 
 
 def _needs_sizing(choices: Choices, existing: Json, body: Json) -> bool:
@@ -170,6 +200,8 @@ def _needs_sizing(choices: Choices, existing: Json, body: Json) -> bool:
         or choices.gpus not in (None, gpu.get("count", 1))
         or body["env"] != (existing.get("env") or {})
         or body["networkVolumes"] != existing["networkVolumes"]
+        or body["image"] != existing.get("image")
+        or (choices.from_file and lookup.is_load_balancer(body) and not choices.requests_per_worker)
     )
 
 
@@ -189,37 +221,42 @@ def _has_token(env: Mapping[str, str]) -> bool:
     return bool(Config(env).get("hf_token"))
 
 
-def _plan(choices: Choices, env: Json, config: Config, catalog: Catalog) -> Plan | None:
+def _read(choices: Choices, env: Json, config: Config) -> tuple[Model | None, Needs | None]:
+    """Read as much of the model as this machine can."""
+    model = None
     try:
-        return Plan(read_needs(config, choices.context, choices.concurrency or 1), catalog)
+        model = read_model(config)
+        return model, read_needs(model, config, choices.context, choices.concurrency or 1)
     except CannotSize as reason:
         config.findings.warn(reason.message)
     except StartupError as error:
         if config.findings.problems or config.get("hf_token") or not _has_token(env):
             raise
         config.findings.warn(f"Only the workers have a token, so nothing is sized. {error.message}")
-    return None
+    return model, None
 
 
 def _send_token_if_needed(choices: Choices, env: Json, config: Config) -> None:
-    """Add this machine's token to `env`, if that has none and the hub demands one."""
-    token = config.text("hf_token")
-    if not token or _has_token(env):
+    """Add this machine's HF_TOKEN to `env`, if that has none and the hub demands one, or stop."""
+    if _has_token(env):
         return
     from podllm.models.access import needs_token  # The hub's client reads the settings on import.
 
     if closed := next(filter(needs_token, list_model_refs(config)), None):
-        if choices.from_file or set(choices.unset) & set(variables("hf_token")):
-            config.findings.warn(f"{closed} needs HF_TOKEN, and the workers will have none.")
-        else:
-            env["HF_TOKEN"] = token
+        token = config.text("hf_token")
+        if not token or choices.from_file or set(choices.unset) & set(variables("hf_token")):
+            raise InvalidRequest(
+                f"{closed} is gated or private, and the workers would have no HF_TOKEN. Set it to "
+                "one of RunPod's secrets, as in '{{ RUNPOD_SECRET_hf }}', or send the token of "
+                '`hf auth login` with --env HF_TOKEN="$(hf auth token)".'
+            )
+        env["HF_TOKEN"] = token
 
 
-def _make_room(choices: Choices, existing: Json, body: Json, plan: Plan | None) -> None:
+def _make_room(choices: Choices, existing: Json, body: Json, weights: int | None) -> None:
     """Raise the disk and the time to start in `body` for new weights, unless they were chosen."""
-    weights = plan.needs.weights_bytes if plan else None
     old, new = lookup.config_of(existing), lookup.config_of(body)
-    is_new = not existing or old.text("model") != new.text("model")
+    is_new = _has_new_model(existing, body)
     pools = (existing.get("gpu") or {}).get("pools")
     has_outgrown = not choices.gpu and body["gpu"]["pools"] != pools
     has_lost_volume = existing.get("networkVolumes") and not body["networkVolumes"]

@@ -26,17 +26,27 @@ _GPU_KEYS = ("pools", "count")
 
 
 def build_request(
-    choices: Choices, existing: Json, env: Mapping[str, str], settings: Settings
+    choices: Choices,
+    existing: Json,
+    env: Mapping[str, str],
+    settings: Settings,
+    sequences: int | None = None,
 ) -> Json:
-    """Build the request's body, with the GPUs and the disk that it has. A new one has none yet."""
+    """Build the request's body, with the GPUs and the disk that it has. A new one has none yet.
+
+    A worker is full with so many `sequences`.
+    """
     kept = {} if choices.from_file else existing  # What a file leaves out has its default.
     balanced = _is_load_balancer(choices, existing, settings)
-    scaling = _scaling(choices, kept, settings, balanced)
+    sequences = settings.max_concurrency or sequences or FIXED_CONCURRENCY
+    scaling = _scaling(choices, kept, balanced, sequences)
     volumes = kept.get("networkVolumes", [])
     if choices.volume is not None:
         volumes = read_list(choices.volume) if choices.volume != "none" else []
     timeout = choices.job_timeout and choices.job_timeout * 1000
-    container = _container(choices, kept)
+    # Where a file names no image, a tested one stays, as it may have been taken for a reason.
+    tested = {"image": existing["image"]} if stock_image.is_stock(existing.get("image")) else {}
+    container = _container(choices, kept or tested)
     gpu = {key: value for key, value in (existing.get("gpu") or {}).items() if key in _GPU_KEYS}
     if any(value != (existing.get(key) or "") for key, value in container.items()):
         gpu |= _cuda_rule(container["image"], existing)
@@ -138,15 +148,14 @@ def _version(text: str) -> list[int]:
     return [int(part) for part in text.split(".")]
 
 
-def _scaling(choices: Choices, existing: Json, settings: Settings, balanced: bool) -> Json:
+def _scaling(choices: Choices, existing: Json, balanced: bool, sequences: int) -> Json:
     if choices.queue_delay and (balanced or choices.requests_per_worker):
         other = "a load balancer, which has no queue" if balanced else "--requests-per-worker"
         raise InvalidRequest(f"--queue-delay cannot be used with {other}.")
     if existing and not (choices.queue_delay or choices.requests_per_worker):
         return dict(existing["scaling"])
     if balanced or choices.requests_per_worker:
-        planned = max(choices.concurrency or 0, FIXED_CONCURRENCY)
-        count = choices.requests_per_worker or settings.max_concurrency or planned
+        count = choices.requests_per_worker or max(sequences, choices.concurrency or 1)
         return {"type": "REQUEST_COUNT", "requestCount": count}
     return {"type": "QUEUE_DELAY", "queueDelay": choices.queue_delay or QUEUE_DELAY_SECONDS}
 

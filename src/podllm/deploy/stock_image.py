@@ -11,6 +11,8 @@ from podllm.system.logs import HIDDEN
 from podllm.vllm_releases import RELEASES, SHIPPED
 
 IMAGE = SHIPPED.image
+IMAGES = [release.image for release in RELEASES.values()]
+"""The newest comes first."""
 _MIN_CUDA = {release.image: release.cuda for release in RELEASES.values()}
 URL_SECRETS = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=\?)\S+")
 """The login of a package's URL, and the query that signs it."""

@@ -11,7 +11,7 @@ from podllm.engine.start.clock import StartupClock
 from podllm.engine.start.prepare import run_preflight, start_download
 from podllm.errors import StartupError
 from podllm.fields.values import json_or_text
-from podllm.models.shape import Shape, kv_value_bytes
+from podllm.models.shape import Shape
 from podllm.system.logs import HIDDEN, redact_values
 
 _SECRETS = ("hf_token", "podllm_api_key")
@@ -56,10 +56,10 @@ def _estimate(engine: EngineOptions, model: Any, weights: int) -> dict[str, int]
     context = engine.args.max_model_len if engine.args.max_model_len > 0 else model.max_model_len
     sizes["context_tokens"] = context
     with suppress(ValueError):
-        shape = Shape.read(model.hf_text_config.to_dict())
-        values = 0 if model.attn_type == "encoder_only" else shape.kv_values(context)
-        width = kv_value_bytes(engine.args.kv_cache_dtype, model.dtype.itemsize)
-        sizes["kv_cache_bytes"] = values * width
+        dtypes = engine.args.kv_cache_dtype, engine.args.mamba_ssm_cache_dtype
+        shape = Shape.read(model.hf_text_config.to_dict(), model.dtype.itemsize, *dtypes)
+        is_encoder = model.attn_type == "encoder_only"
+        sizes["kv_cache_bytes"] = 0 if is_encoder else shape.cache_bytes(context)
     return sizes
 
 

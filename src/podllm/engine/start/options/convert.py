@@ -11,12 +11,12 @@ from typing import Annotated, Any
 import vllm.config
 from pydantic import TypeAdapter, ValidationError
 
+from podllm.config.known import read_option_choice
 from podllm.config.raw import RawSetting
 from podllm.config.settings import describe_number
 from podllm.fields.casts import explain
-from podllm.fields.values import read_adapters, read_boolean, read_choice, read_list, read_object
+from podllm.fields.values import read_adapters, read_boolean, read_list, read_object
 
-_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _CONFIGS = ("ModelConfig", "CacheConfig", "ParallelConfig", "SchedulerConfig", "LoRAConfig")
 _PARSER_ERRORS = (argparse.ArgumentTypeError, TypeError, ValueError)
 
@@ -43,7 +43,8 @@ def convert(action: argparse.Action, given: RawSetting) -> Any:
 
 def _one(action: argparse.Action, text: str) -> Any:
     if action.choices:
-        return _choice(action, text)
+        offered = [choice for choice in action.choices if choice is not None]
+        return read_option_choice(action.dest, text, offered)
     kind = _kind(action)
     if kind is dict:
         return _json_object(action, text)
@@ -72,13 +73,6 @@ def _kind(action: argparse.Action) -> type:
             continue
         return dict if dataclasses.is_dataclass(value) else type(value)
     return dict
-
-
-def _choice(action: argparse.Action, text: str) -> Any:
-    word = text.lower()
-    if action.dest.endswith("dtype"):
-        word = _DTYPES.get(word, word.removeprefix("torch."))
-    return read_choice(word, [choice for choice in action.choices or () if choice is not None])
 
 
 def _json_object(action: argparse.Action, text: str) -> Any:

@@ -1,0 +1,1 @@
+"""`make vllm-tables`: reads from vLLM what `podllm plan` must know without it."""
