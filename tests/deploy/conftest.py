@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import socket
 import sys
 from dataclasses import dataclass
 from importlib.metadata import Distribution
@@ -64,6 +65,22 @@ def isolated(monkeypatch, tmp_path):
     kept = {name: value for name, value in os.environ.items() if not is_setting(name)}
     with mock.patch.dict(os.environ, kept | NO_PLATFORM, clear=True):
         yield
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    """Fails a test that would dial another host, before the name is looked up."""
+    look_up, refused = socket.getaddrinfo, []
+
+    def guarded(host, *arguments, **options):
+        if host in ("127.0.0.1", "localhost"):
+            return look_up(host, *arguments, **options)
+        refused.append(host)
+        raise socket.gaierror(f"{host} is no loopback server")
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+    yield
+    assert refused == []
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,9 @@ import pytest
 import yaml
 
 from tests.support import model_configs as configs
+from tests.support.git_host import git
 from tests.support.hub import TOKEN
-from tests.support.process import ROOT
+from tests.support.manual import code_blocks
 from tests.support.runpod_api import VOLUME
 
 BASE = "name: chat\nmodel: org/model\nimage: org/podllm:1\n"
@@ -24,8 +25,10 @@ def from_file(podllm, runpod):
     return run
 
 
-def test_the_manuals_file_is_deployed_and_answers(from_file, publish, runpod):
-    text = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)[1]
+def test_the_manuals_file_is_deployed_and_answers(from_file, publish, git_host):
+    text = code_blocks("docs/deploy.md", "yaml")[0]
+    text = re.sub(r"https://\S+(?=@v0.1.0)", git_host.url, text)
+    git(git_host.folder, "tag", "--no-sign", "v0.1.0")
     publish(configs.LLAMA_8B, 16, yaml.safe_load(text)["model"])
     assert "It answers" in from_file(text, "--yes", TRACING_KEY="s3cret").out
     assert from_file(text, "--check", TRACING_KEY="s3cret").code == 0
