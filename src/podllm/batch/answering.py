@@ -8,7 +8,7 @@ from typing import Any
 from podllm.batch.fitting import ask_in_chat, run_request
 from podllm.batch.job_defaults import JobDefaults
 from podllm.batch.progress import SavedRows
-from podllm.batch.reading.records import Row
+from podllm.batch.reading.row import Row
 from podllm.batch.results import Result, to_result
 from podllm.client import Answer, Connection, routes
 from podllm.errors import InvalidRequest, PodllmError, ServerError

@@ -7,7 +7,7 @@ from typing import Any
 
 from podllm.batch.options import BatchOptions
 from podllm.batch.preview import turns_of
-from podllm.batch.reading.records import Row
+from podllm.batch.reading.row import Row
 from podllm.batch.reading.template import as_text
 from podllm.errors import InvalidRequest, StartupError
 from podllm.system.text import read_text

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from podllm.batch.reading.records import Row
+from podllm.batch.reading.row import Row
 from podllm.client.packing import sampling_of
 from podllm.client.routes import TRANSCRIBE
 from podllm.client.sampling_params import not_overridden

@@ -13,7 +13,8 @@ from typing import Any
 from podllm.batch import sources
 from podllm.batch.job_defaults import JobDefaults
 from podllm.batch.output.table import Layout
-from podllm.batch.reading.records import JOB_OPTIONS, RowReader
+from podllm.batch.reading.records import RowReader
+from podllm.batch.reading.row import JOB_OPTIONS
 from podllm.batch.reading.template import Template
 from podllm.client.routes import EMBED
 from podllm.client.sampling_params import not_overridden

@@ -8,7 +8,7 @@ from typing import Any
 
 from podllm.batch.options import ENGINE_OPTIONS, BatchOptions
 from podllm.batch.reading.lookup import locate
-from podllm.batch.reading.records import Row
+from podllm.batch.reading.row import Row
 from podllm.batch.reading.template import as_text
 from podllm.config.aliases import main_name
 from podllm.system.logs import HIDDEN

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from podllm.batch.reading.records import Row
+from podllm.batch.reading.row import Row
 from podllm.batch.reading.template import as_text
 from podllm.client.results import Answer
 from podllm.fields.casts import FLAG

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from podllm.batch.output import has_failed, is_table, read_output
 from podllm.batch.output.table import Layout, Line
-from podllm.batch.reading.records import Row
+from podllm.batch.reading.row import Row
 from podllm.batch.reading.template import as_text
 from podllm.errors import InvalidRequest
 

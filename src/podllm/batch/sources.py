@@ -6,7 +6,7 @@ from typing import Any
 
 from podllm.batch.reading.columns import folded
 from podllm.batch.reading.json_files import find_lmflow_type, scan
-from podllm.batch.reading.records import JOB_OPTIONS
+from podllm.batch.reading.row import JOB_OPTIONS
 from podllm.config.aliases import BATCH_NAMES
 from podllm.fields.casts import FLAG, OBJECT
 from podllm.fields.flags import split_flags

@@ -115,6 +115,11 @@ def test_a_url_is_left_for_the_worker_to_fetch(data):
         ({"image": "red.png", "query": "Hue?"}, '"{image} {query}"'),
         ({"prompt": "Hue?", "scan": "red.png"}, '"{prompt} {scan}"'),
         ({"prompt": "Hue?", "image_1": "red.png", "image_2": "red.png"}, "{image_2} {prompt}"),
+        (
+            {"question": "Hue?", "options": ["red"], "image_1": "red.png", "image_2": None},
+            '"{image_1} {image_2} {question} {options}"',
+        ),
+        ({"file_name": "red.png", "question": "Hue?", "hint": "Warm"}, '"{file_name} {question}'),
     ],
 )
 def test_media_that_may_or_may_not_belong_stops_the_batch(data, record, flags):
@@ -170,6 +175,15 @@ def test_a_folder_of_pictures_has_a_row_for_each(tmp_path):
     before = data.survey().digest
     (tmp_path / "a/test 2.png").write_bytes(picture(side=64))
     assert data.survey().digest != before
+
+
+def test_a_named_picture_may_be_a_link_and_its_id_is_the_path_as_given(folder, tmp_path):
+    (link := tmp_path / "links/a.png").parent.mkdir()
+    link.symlink_to(folder / "red.png")
+    assert [row.id for row in DataSet(link).rows()] == [str(link)]
+    assert sent(DataSet(link)) == [RED]
+    with pytest.raises(InvalidRequest, match="is not a path inside"):
+        DataSet(link.parent).survey()
 
 
 def test_a_folders_metadata_file_says_which_pictures_are_rows(folder):

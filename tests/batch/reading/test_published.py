@@ -5,10 +5,12 @@ import json
 import socket
 import sys
 import zipfile
+from pathlib import Path
 
 import datasets
 import pyarrow
 import pytest
+from huggingface_hub import snapshot_download
 from pyarrow import parquet
 
 from podllm.batch.reading.data_set import DataSet
@@ -174,6 +176,39 @@ def test_a_card_reads_nothing_outside_the_data_set(publish, tmp_path, pattern):
     fish = publish({"README.md": card(default=pattern.format(tmp_path)), "a.txt": b"a"})
     with pytest.raises(InvalidRequest, match="is not a path inside"):
         prompts(fish)
+
+
+def test_a_snapshot_in_the_hubs_cache_is_read_through_its_links_and_no_further(hub, tmp_path):
+    rows = b'{"image": "red.png"}\n{"image": "../../blobs/other.png"}\n{"image": "out.png"}'
+    files = {"README.md": card(default="*.jsonl"), "rows.jsonl": rows, "red.png": RED}
+    hub.publish("datasets/acme/fish", files)
+    folder = Path(snapshot_download("acme/fish", repo_type="dataset", cache_dir=tmp_path))
+    for path in (folder / "../../blobs/other.png", private := tmp_path / "private.png"):
+        path.write_bytes(RED)
+    (folder / "out.png").symlink_to(private)
+    assert (folder / "red.png").is_symlink()
+    linked, *outside = DataSet(folder).rows()
+    linked.load_media()
+    assert linked.fields["messages"][0]["content"] == [RED]
+    assert ["is not a path inside" in row.problem for row in outside] == [True, True]
+
+
+def test_a_saved_data_sets_list_of_splits_opens_nothing_outside(tmp_path):
+    (tmp_path / "dataset_dict.json").write_text('{"splits": ["../other"]}')
+    with pytest.raises(InvalidRequest, match=r'" is not a path inside'):
+        prompts(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("line", "field"),
+    [
+        ({"prompt": "Hi", "max_tokens": 3}, "max_tokens"),
+        ({"custom_id": "a", "body": {"prompt": "Hi"}}, "route"),
+    ],
+)
+def test_json_lines_keep_their_meaning_in_a_data_set(publish, line, field):
+    (row,) = DataSet(publish({"rows.jsonl": json.dumps(line).encode()})).rows()
+    assert field in row.fields
 
 
 def test_arrow_files_are_read_as_the_library_saved_them(tmp_path):

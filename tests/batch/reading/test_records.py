@@ -12,7 +12,8 @@ from pyarrow import parquet
 from podllm.batch.output import write_output
 from podllm.batch.output.table import Layout
 from podllm.batch.reading.data_set import DataSet
-from podllm.batch.reading.records import NO_INSTRUCTION, RowReader
+from podllm.batch.reading.records import RowReader
+from podllm.batch.reading.shapes import NO_INSTRUCTION
 from podllm.batch.reading.template import Template
 from podllm.errors import InvalidRequest
 
@@ -191,6 +192,10 @@ def test_a_table_of_ids_alone_has_no_prompts(data):
         ({"question": "Which?", "option_1": "oak"}, "{question} {option_1}"),
         ({"question": "Why?", "report": "The pump ran dry."}, "{question} {report}"),
         ({"prompt": "Put into Dutch:", "input": "Rain"}, "{prompt} {input}"),
+        ({"prompt": "Review this:", "code": "x = y + z"}, "{prompt} {code}"),
+        ({"question": "Which?", "answer_a": "oak"}, "{question} {answer_a}"),
+        ({"instruction": "Sum up", "source": "It rained " * 4}, "{instruction} {source}"),
+        ({"question": "Why?", "hint": "", "context": "Rain"}, "{question} {hint} {context}"),
         ({"title": "Floods", "text": "It rained."}, "{title} {text}"),
         ({"instruction": "Count.", "sql_context": "t(a)"}, "{instruction} {sql_context}"),
     ],
@@ -200,7 +205,8 @@ def test_half_a_prompt_stops_the_batch_with_a_template_that_sends_it_all(
 ):
     with pytest.raises(InvalidRequest, match="may belong to the prompt") as stop:
         data(record, extension=extension).survey()
-    assert f'use --template "{template}". To send only' in stop.value.message
+    as_turn = " --apply-chat-template" if {"question", "instruction"} & {*record} else ""
+    assert f'use --template "{template}"{as_turn}. To send only' in stop.value.message
     whole = data(record, extension=extension, template=template).survey().example.input
     assert {*re.findall(r"\w+", whole)} >= {*re.findall(r"\w+", str([*record.values()]))} - {"1"}
     column = re.search('--column "(.+?)"', stop.value.message)[1]
@@ -213,10 +219,36 @@ def test_half_a_prompt_stops_the_batch_with_a_template_that_sends_it_all(
         {"question": "Why?", "answer": "The pump ran dry.", "subject": "high school physics"},
         {"question": "Why?", "context": "", "choices": [], "level": "hard"},
         {"prompt": "Why?", "reviewer": "one of the night shift"},
+        {"prompt": "Why?", "test": "def check(): assert f(1)", "kwargs": [{"words": 9}]},
+        {"question": "Why?", "asked_by": "Ann van Dam", "keywords": ["a"], "note": "ask on Monday"},
+        {"instruction": "Why?", "generator": "text davinci 003"},
     ],
 )
 def test_answers_labels_and_empty_cells_stop_nothing(data, record):
     assert data(record).survey().example.input == "Why?"
+
+
+def test_the_advised_flags_keep_a_rows_system_prompt(data):
+    with pytest.raises(InvalidRequest, match=r'-template --system "\{system_prompt\}". To send'):
+        data({"system_prompt": "Be brief", "question": "Why?", "context": "Rain"}).survey()
+
+
+@every_format
+def test_a_conversation_is_never_advised_into_a_template(data, extension):
+    read = partial(data, {"messages": [HI], "context": "Be brief"}, extension=extension)
+    with pytest.raises(InvalidRequest, match=r'add --system "\{context\}".*--column "messages"'):
+        read().survey()
+    assert read(system="{context}").survey().example.input == [BRIEF, HI]
+    with pytest.raises(InvalidRequest, match="put it in a turn"):
+        data({"messages": [HI], "functions": [{"name": "f"}]}, extension=extension).survey()
+
+
+@every_format
+@pytest.mark.parametrize("beside", [{"prompt": "Hi"}, {"title": "A greeting"}])
+def test_a_conversation_is_whole_without_its_title_or_a_copy_of_its_start(data, extension, beside):
+    record = {**beside, "messages": [HI, HELLO, turn("user", "Why?")]}
+    row = data(record, extension=extension).survey().example
+    assert (row.input, row.metadata) == (record["messages"], beside)
 
 
 def test_an_input_without_its_instruction_fails(data):

@@ -10,7 +10,7 @@ from typing import Any
 from podllm.batch.answering import answer_group
 from podllm.batch.display import say
 from podllm.batch.options import ENGINE_OPTIONS, BatchOptions
-from podllm.batch.reading.records import Row
+from podllm.batch.reading.row import Row
 from podllm.batch.results import Result
 from podllm.client import Connection, LocalEngine
 from podllm.config.aliases import variables

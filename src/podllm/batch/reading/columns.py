@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 PROMPT_COLUMNS = ("prompt", "text", "input", "question", "messages")
+QUESTION_COLUMNS = ("instruction", "question")
 CONVERSATION_COLUMNS = ("conversations", "conversation", "turns")
 
 

@@ -59,13 +59,20 @@ def read_tools(cell: Any) -> list[dict[str, Any]] | None:
     ]
 
 
-def last_question(prompt: Any) -> str:
-    """Return a text, or the text of a conversation's last turn."""
-    while isinstance(prompt, list | dict) and prompt:
-        prompt = (
-            prompt[-1] if isinstance(prompt, list) else prompt.get("content", prompt.get("text"))
-        )
+def text_of(prompt: Any) -> str:
+    """Return a text, or the texts of a conversation's turns."""
+    if isinstance(prompt, dict):
+        return text_of(prompt.get("content", prompt.get("text")))
+    if isinstance(prompt, list):
+        return "\n\n".join(map(text_of, prompt))
     return prompt if isinstance(prompt, str) else ""
+
+
+def starts_with(cell: Any, question: Any) -> bool:
+    """Whether a cell holds a conversation whose first user turn is this text."""
+    turns = read_turns(cell) if isinstance(cell := from_cell(cell), list) else []
+    first = next((turn for turn in turns if turn["role"] == "user"), None)
+    return first is not None and text_of(first).strip() == text_of(question).strip()
 
 
 def as_content(pieces: list[Any]) -> list[Any]:

@@ -13,7 +13,9 @@ from podllm.batch.reading.json_files import read_json
 from podllm.batch.reading.media import Folder, kind_of_file
 from podllm.batch.reading.parquet import parquet_records, read_records
 from podllm.batch.reading.published import HUB, PublishedData, is_published
-from podllm.batch.reading.records import NO_INSTRUCTION, Row, RowReader
+from podllm.batch.reading.records import RowReader
+from podllm.batch.reading.row import Row
+from podllm.batch.reading.shapes import NO_INSTRUCTION
 from podllm.batch.reading.sheets import sheet_lines
 from podllm.batch.reading.tables import read_table
 from podllm.batch.reading.template import as_text
@@ -99,9 +101,12 @@ class DataFile:
 class MediaFiles:
     """Pictures or recordings. Each is a row, with its path as the `id`."""
 
-    def __init__(self, folder: Path, paths: Iterable[Path]) -> None:
-        self._folder = Folder(str(folder.resolve()))
+    def __init__(self, source: Path, paths: Iterable[Path]) -> None:
+        """`source` is the folder of the files, or the one file itself."""
+        folder, named = (source, None) if source.is_dir() else (source.parent, source.name)
+        self._folder = Folder(str(folder.resolve()), named)
         self._names = [path.relative_to(folder).as_posix() for path in paths]
+        self._id = named and source.as_posix()
 
     def digest(self) -> bytes:
         digest = hashlib.sha256()
@@ -113,7 +118,7 @@ class MediaFiles:
     def rows(self, reader: RowReader) -> Iterator[Row]:
         reader = reader.within(self._folder)
         for number, name in enumerate(self._names, 1):
-            row = reader.from_table({"id": name, str(kind_of_file(name)): name})
+            row = reader.from_table({"id": self._id or name, str(kind_of_file(name)): name})
             row.place = f"{Path(self._folder.root).name}, file {number}"
             yield row
 
@@ -177,7 +182,6 @@ class DataSet:
         sheet: str | None,
     ) -> None:
         if path.is_dir():
-            folder = path
             paths, ignored = find_data(path, split, lambda one: _is_output(one, encoding))
             paths = [one for one in paths if one.resolve() not in skip]
             self._ignored += [one for one in ignored if one.resolve() not in skip]
@@ -187,11 +191,11 @@ class DataSet:
         elif split:
             raise InvalidRequest(f"--split chooses among a folder's files, and {path} is one file.")
         else:
-            folder, paths = path.parent, [path]
+            paths = [path]
         if sheet and any(format_of(one) != ".xlsx" for one in paths):
             raise InvalidRequest(f"{path} has no subsets and no sheets. Leave out --subset.")
         if paths and kind_of_file(paths[0].name):
-            self._files.append(MediaFiles(folder, paths))
+            self._files.append(MediaFiles(path, paths))
         else:
             self._files += [DataFile(one, encoding, sheet) for one in paths]
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from podllm.batch.reading.columns import folded
 from podllm.batch.reading.json_scanner import JsonScanner
-from podllm.batch.reading.records import Row, RowReader
+from podllm.batch.reading.records import RowReader
+from podllm.batch.reading.row import Row
 from podllm.errors import InvalidRequest
 from podllm.system.text import read_blocks
 

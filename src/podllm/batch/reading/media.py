@@ -24,6 +24,7 @@ _EXTENSIONS = {
 _NAMES = {"image": "image|img|picture|photo", "audio": "audio|recording", "video": "video"}
 _FILE = re.compile(rf"\.(?:{'|'.join(f'(?P<{k}>{v})' for k, v in _EXTENSIONS.items())})$", re.I)
 _BASE64 = re.compile(r"(?:data:[^,]{1,100};base64,)?(?=([A-Za-z0-9+/]{64}))")
+_SNAPSHOT = re.compile(r"((.*)/datasets--[^/]+)/snapshots/")
 _LONGEST_PATH = 1024
 
 
@@ -51,12 +52,20 @@ class Folder:
     """Where a data file's paths lead. They reach nothing outside it."""
 
     root: str
+    named: str | None = None
+    """A file that the user named, which may be a link to anywhere."""
 
     def confine(self, path: str) -> str:
-        real = os.path.realpath(os.path.join(self.root, path.replace("\\", "/")))
-        if re.match(r"file:|\w+://", path) or not Path(real).is_relative_to(self.root):
+        given = os.path.join(self.root, path.replace("\\", "/"))
+        real = Path(os.path.realpath(given))
+        inside = real.is_relative_to(self.root) or path == self.named
+        if not inside and (snapshot := _SNAPSHOT.match(self.root)):
+            # In the hub's cache each file is a link to its data set's blobs, or the cache's.
+            is_blob = any(real.is_relative_to(f"{one}/blobs") for one in snapshot.groups())
+            inside = is_blob and Path(os.path.normpath(given)).is_relative_to(self.root)
+        if not inside or re.match(r"file:|\w+://", path):
             raise InvalidRequest(f"{show(path)} is not a path inside {self.root}.")
-        return real
+        return str(real)
 
     def media(self, kind: str, path: str) -> Media:
         if not os.path.isfile(real := self.confine(path)):

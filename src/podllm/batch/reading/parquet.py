@@ -7,7 +7,9 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from podllm.batch.reading.records import Row, RowReader
+from podllm.batch.reading.columns import find_column
+from podllm.batch.reading.records import RowReader
+from podllm.batch.reading.row import Row
 from podllm.errors import InvalidRequest
 
 ROWS_AT_ONCE = 64
@@ -15,12 +17,15 @@ _BUFFER_BYTES = 1 << 20
 
 
 def read_records(
-    records: Iterable[dict[str, Any]], reader: RowReader, source: object
+    records: Iterable[dict[str, Any]], reader: RowReader, source: object, is_json: bool = False
 ) -> Iterator[tuple[int, Row]]:
+    """Records that were JSON are read as such, so they may be jobs or a provider's lines."""
     for number, record in enumerate(records, 1):
-        if number == 1 and (problem := reader.missing_column_message(record)):
+        is_request = is_json and find_column(record, "custom_id")
+        if number == 1 and not is_request and (problem := reader.missing_column_message(record)):
             raise InvalidRequest(f"{source}: {problem}")
-        yield number, reader.from_table(_as_json(record))
+        read = reader.from_json if is_json and len(record) > 1 else reader.from_table
+        yield number, read(_as_json(record))
 
 
 def parquet_records(path: Path) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Data sets in the hub's layout, there or in a folder, streamed by the `datasets` library."""
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -15,7 +16,8 @@ from podllm.batch.reading.columns import listed
 from podllm.batch.reading.folders import choose_splits, file_digest
 from podllm.batch.reading.media import Folder, Media
 from podllm.batch.reading.parquet import ROWS_AT_ONCE, read_records
-from podllm.batch.reading.records import Row, RowReader
+from podllm.batch.reading.records import RowReader
+from podllm.batch.reading.row import Row
 from podllm.errors import InvalidRequest, PodllmError, ServerError
 from podllm.fields.casts import show
 from podllm.system.patching import replaced
@@ -98,7 +100,8 @@ class PublishedData:
         reader = reader.within(self._folder)
         with self._explained():
             for split, data, _ in self._open():
-                for number, row in read_records(_records(data), reader, self.name):
+                is_json = data.info.builder_name == "json"
+                for number, row in read_records(_records(data), reader, self.name, is_json):
                     row.place = f"{self.name}, {split}, row {number}"
                     yield row
 
@@ -107,6 +110,7 @@ class PublishedData:
         datasets = _library(self.name)
         if not (self.commit or self._files) and _is_saved(Path(self._path)):
             self._check_subset([])
+            self._check_saved(Path(self._path))
             saved = datasets.load_from_disk(self._path)
             splits = saved if isinstance(saved, dict) else {str(saved.split or "train"): saved}
             files = {k: [one["filename"] for one in v.cache_files] for k, v in splits.items()}
@@ -143,6 +147,14 @@ class PublishedData:
         if self._subset not in names and (self._subset or len(names) > 1):
             choice = "Choose one with --subset." if names else "Leave out --subset."
             raise InvalidRequest(f"{self.name} has the subsets {listed(names)}. {choice}")
+
+    def _check_saved(self, folder: Path) -> None:
+        """Check the paths that `save_to_disk` listed, before the library opens them."""
+        index = folder / "dataset_dict.json"
+        for split in json.loads(index.read_bytes())["splits"] if index.is_file() else [""]:
+            state = Path(self._folder.confine(str(folder / split / "state.json")))
+            for file in json.loads(state.read_bytes())["_data_files"]:
+                self._folder.confine(str(folder / split / file["filename"]))
 
     def _resolve(
         self, resolve: Callable[..., Any], pattern: str, base_path: str, **more: Any

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from podllm.batch.reading.columns import find_column, folded
 from podllm.batch.reading.header import FENCE, Line, find_header
-from podllm.batch.reading.records import Row, RowReader
+from podllm.batch.reading.records import RowReader
+from podllm.batch.reading.row import Row
 from podllm.system.text import format_of, unreadable
 
 _HEAD_LINES = 100
