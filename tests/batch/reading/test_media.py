@@ -90,16 +90,23 @@ def test_pictures_go_where_a_conversation_marks_their_places(data, content):
         data({"messages": messages, "images": ["red.png"]}).survey()
 
 
+def test_a_conversations_own_picture_is_sent_and_not_repeated(data):
+    content = [{"type": "image", "image": "red.png"}]
+    assert sent(data({"messages": [{"role": "user", "content": content}]})) == [RED]
+
+
 @pytest.mark.parametrize(
-    "part",
+    ("name", "value"),
     [
-        {"type": "image", "image": "red.png"},
-        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{ENCODED}"}},
+        ("image_url", {"url": f"data:image/png;base64,{ENCODED}", "detail": "low"}),
+        ("video_url", {"url": f"data:video/jpeg;base64,{ENCODED},{ENCODED}"}),
+        ("input_audio", {"data": "Rk9STQAA" * 200, "format": "aiff"}),
     ],
-    ids=["path", "data-url"],
+    ids=["detail", "frames", "format"],
 )
-def test_a_conversations_own_picture_is_sent_and_not_repeated(data, part):
-    assert sent(data({"messages": [{"role": "user", "content": [part]}]})) == [RED]
+def test_a_part_in_openais_form_is_sent_as_it_is_written_and_not_repeated(data, name, value):
+    content = [{"type": name, name: value}]
+    assert sent(data({"messages": [{"role": "user", "content": content}]})) == content
 
 
 def test_a_url_is_left_for_the_worker_to_fetch(data):
@@ -160,6 +167,7 @@ def test_a_path_reads_nothing_outside_its_files_folder(data, folder, tmp_path):
 def test_a_missing_picture_fails_its_row_also_if_it_goes_later(data, folder):
     missing, later = data({"image": "none.png"}, {"image": "red.png"}).rows()
     assert 'there is no file "none.png"' in missing.problem
+    assert "write {image:text} in a --template" in missing.problem
     (folder / "red.png").unlink()
     later.load_media()
     assert "red.png cannot be read" in later.problem

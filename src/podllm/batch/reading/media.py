@@ -36,6 +36,8 @@ class Media:
     name: str | None
     source: bytes | Callable[[], bytes]
     size: int
+    part: dict[str, Any] | None = None
+    """The part of a message that holds it, where that is to be sent as it was written."""
 
     def read(self) -> bytes:
         return self.source() if callable(self.source) else self.source
@@ -127,6 +129,9 @@ def read_part(part: Any, folder: Folder) -> Any:
         given = given.get("url") or given.get("data")
     if not given or (name.endswith("_url") and str(given).startswith(("http://", "https://"))):
         return part
+    is_url = name.endswith("_url") and str(given).startswith("data:")
+    if is_url or (name == "input_audio" and _BASE64.match(str(given))):
+        return Media(kind, None, _inline(given) or given.encode(), len(given), part)
     return _part(kind, given, folder)
 
 

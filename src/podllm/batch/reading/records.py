@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 from podllm.batch.reading import ambiguity, conversations, media, shapes
@@ -46,7 +46,7 @@ class RowReader:
         """A column that the options name, and so a header must have."""
         return self.template.columns[0] if self.template else self.column
 
-    @property
+    @cached_property
     def system_column(self) -> str | None:
         match = re.fullmatch(r"\{([^{}\"]+)\}", self.system or "")
         return match[1] if match else None
@@ -144,7 +144,11 @@ class RowReader:
             row.fields["prompt"] = "".join(pieces)
 
     def _media(self, column: str, cell: Any) -> list[Any]:
-        return media.read_cell(column, cell, self.folder) if self.folder else []
+        try:
+            return media.read_cell(column, cell, self.folder) if self.folder else []
+        except InvalidRequest as error:
+            advice = f"To send it as text, write {{{column}{AS_TEXT}}} in a --template."
+            raise InvalidRequest(f"{error.message} {advice}") from None
 
     def _read_column(self, row: Row, others: dict[str, Any], column: str) -> None:
         """Read the prompt from one column. A number there is a text that lost its quotes."""

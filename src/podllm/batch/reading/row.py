@@ -57,7 +57,7 @@ class Row:
         if not self.media_bytes:
             return
         try:
-            self.fields = media.replace_media(self.fields, Media.read)
+            self.fields = media.replace_media(self.fields, lambda one: one.part or one.read())
         except OSError as error:
             self.problem = f"{error.filename} cannot be read: {error.strerror}."
         except InvalidRequest as error:
