@@ -109,6 +109,12 @@ def test_a_part_in_openais_form_is_sent_as_it_is_written_and_not_repeated(data, 
     assert sent(data({"messages": [{"role": "user", "content": content}]})) == content
 
 
+def test_a_row_that_lacks_the_picture_which_it_marks_fails(data):
+    lacking, plain = data(*({"question": q, "image": None} for q in ("<image> Hue?", "Hi"))).rows()
+    assert "has a place for media, and the row has none" in lacking.problem
+    assert (plain.problem, plain.input) == (None, "Hi")
+
+
 def test_a_url_is_left_for_the_worker_to_fetch(data):
     part = {"type": "image_url", "image_url": {"url": "https://pictures.test/1"}}
     assert sent(data({"image_url": "https://pictures.test/1"})) == [part]

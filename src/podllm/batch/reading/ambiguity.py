@@ -23,7 +23,7 @@ _NO_PROMPT_PART = re.compile(
 _PROSE = re.compile(r"\S\s+\S+\s+\S|[^\0-\x7f]{8}")
 _LONG_PROSE = re.compile(r"\S(\s+\S+){7}|[^\0-\x7f]{16}")
 _LABEL_OR_PROSE = re.compile(r"(^|_)(source|subject|note|name)s?$")
-_ASKING = (*QUESTION_COLUMNS, "prompt", "image")
+_ASKING = (*QUESTION_COLUMNS, "prompt", "image", "video")
 _EVERYDAY_NAMES = frozenset(
     {"model", "temperature", "n", "stop", "seed", "logprobs", "top_k", "best_of", "bad_words"}
 )

@@ -21,7 +21,7 @@ _SPEAKERS = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
 _MEDIA_TYPES = ("image", "audio", "video")
-_MEDIA_MARK = re.compile(rf"(<(?:{'|'.join(_MEDIA_TYPES)})(?: ?\d+)?>)")
+MEDIA_MARK = re.compile(rf"(<(?:{'|'.join(_MEDIA_TYPES)})(?: ?\d+)?>)")
 
 
 def from_cell(value: Any) -> Any:
@@ -140,7 +140,7 @@ def _pieces(content: Any) -> list[Any]:
     if isinstance(content, dict) and content.get("type") == "text":
         return _pieces(content.get("text") or "")
     if isinstance(content, str):
-        return [None if at % 2 else text for at, text in enumerate(_MEDIA_MARK.split(content))]
+        return [None if at % 2 else text for at, text in enumerate(MEDIA_MARK.split(content))]
     return [None if isinstance(content, dict) and content.get("type") in _MEDIA_TYPES else content]
 
 

@@ -229,6 +229,8 @@ class RowReader:
             turns = row.fields.get("messages") or [user_turn(as_text(row.fields.pop("prompt")))]
             row.fields["messages"] = turns
             conversations.attach(turns, self._media(own[0], others.pop(own[0])))
+        elif any(map(media.kind_of_column, rest)) and conversations.MEDIA_MARK.search(prompt):
+            raise InvalidRequest("the prompt has a place for media, and the row has none.")
 
     def _read_prompt(self, row: Row, others: dict[str, Any], name: str) -> None:
         shapes.read_prompt(row, others, name)
