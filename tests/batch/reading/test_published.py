@@ -128,6 +128,12 @@ def test_a_wrong_address_says_what_is_wrong(hub, address, message):
         DataSet([address])
 
 
+def test_a_cards_choice_of_parquet_columns_is_kept(publish):
+    chosen = b"---\nconfigs: [{config_name: a, data_files: '*.parquet', columns: [text]}]\n---\n"
+    files = {"README.md": chosen, "rows.parquet": table(text=["a"], context=["b"])}
+    assert prompts(publish(files)) == ["a"]
+
+
 def test_a_tables_text_is_not_taken_for_numbers_or_gaps(publish):
     assert prompts(publish({"rows.csv": b"id,text\n1,007\n2,None\n"})) == ["007", "None"]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pydantic_core import to_jsonable_python
 
@@ -31,17 +31,24 @@ def read_records(
 def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
     try:
         import pyarrow
-        from pyarrow.parquet import ParquetFile
     except ImportError:
         raise InvalidRequest(f"Reading {path} needs pyarrow: install podllm[parquet].") from None
 
     try:
-        # Without a buffer size a whole row group, often the whole file, is held in memory.
-        with ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
-            for batch in file.iter_batches(ROWS_AT_ONCE, use_threads=False):
-                yield from batch.to_pylist()
+        for batch in parquet_batches(path):
+            yield from batch.to_pylist()
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise InvalidRequest(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def parquet_batches(source: Path | IO[bytes]) -> Iterator[Any]:
+    from pyarrow.parquet import ParquetFile
+
+    # Without a buffer a whole row group is held in memory. With one, a remote file's columns
+    # would be fetched in turns, in many small requests.
+    buffer_size = _BUFFER_BYTES if isinstance(source, Path) else 0
+    with ParquetFile(source, buffer_size=buffer_size, pre_buffer=False) as file:
+        yield from file.iter_batches(ROWS_AT_ONCE, use_threads=False)
 
 
 def _as_json(value: Any) -> Any:

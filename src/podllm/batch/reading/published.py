@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from podllm.batch.reading.columns import listed
 from podllm.batch.reading.folders import choose_splits, file_digest
 from podllm.batch.reading.media import Folder, Media
-from podllm.batch.reading.parquet import ROWS_AT_ONCE, read_records
+from podllm.batch.reading.parquet import ROWS_AT_ONCE, parquet_batches, read_records
 from podllm.batch.reading.records import RowReader
 from podllm.batch.reading.row import Row
 from podllm.errors import InvalidRequest, PodllmError, ServerError
@@ -99,14 +99,19 @@ class PublishedData:
     def rows(self, reader: RowReader) -> Iterator[Row]:
         reader = reader.within(self._folder)
         with self._explained():
-            for split, data, _ in self._open():
-                is_json = data.info.builder_name == "json"
-                for number, row in read_records(_records(data), reader, self.name, is_json):
+            for split, data, files in self._open():
+                is_json = data is not None and data.info.builder_name == "json"
+                tables = (
+                    _parquet(files)
+                    if data is None
+                    else data.with_format("arrow").iter(ROWS_AT_ONCE)
+                )
+                for number, row in read_records(_records(tables), reader, self.name, is_json):
                     row.place = f"{self.name}, {split}, row {number}"
                     yield row
 
     def _open(self) -> list[tuple[str, Any, list[str]]]:
-        """Return each chosen split's name, its rows, and its files."""
+        """Return each chosen split's name, its rows (None for plain Parquet), and its files."""
         datasets = _library(self.name)
         if not (self.commit or self._files) and _is_saved(Path(self._path)):
             self._check_subset([])
@@ -124,6 +129,10 @@ class PublishedData:
         for file in (file for name in files for file in files[name]):
             self._folder.confine(file)
         if not splits:
+            config = builder.config
+            # The library decodes a Parquet file as fast as it can, and holds all that is unread.
+            if builder.name == "parquet" and config.columns is None and config.filters is None:
+                return [(name, None, files[name]) for name in chosen]
             splits = builder.as_streaming_dataset()
             for data in splits.values():
                 data.info.features = None  # With them it would encode audio files, with torch.
@@ -173,11 +182,20 @@ class PublishedData:
             raise InvalidRequest(f"{self.name} cannot be read: {error}") from None
 
 
-def _records(data: Any) -> Iterator[dict[str, Any]]:
+def _parquet(addresses: list[str]) -> Iterator[Any]:
+    for address in addresses:
+        if "://" in address:
+            with _open_remote(address) as file:
+                yield from parquet_batches(file)
+        else:
+            yield from parquet_batches(Path(address))
+
+
+def _records(tables: Iterator[Any]) -> Iterator[dict[str, Any]]:
     """Yield the records with their media as it is stored. Decoding it would need torch."""
     from datasets import Features
 
-    for table in data.with_format("arrow").iter(ROWS_AT_ONCE):
+    for table in tables:
         features = Features.from_arrow_schema(table.schema)
         as_json = Features({k: v for k, v in features.items() if "Json(" in repr(v)})
         for record in table.to_pylist():
@@ -186,12 +204,16 @@ def _records(data: Any) -> Iterator[dict[str, Any]]:
 
 def _fetch(address: str) -> bytes:
     try:
-        with _library(address).utils.file_utils.xopen(address, "rb") as file:
+        with _open_remote(address) as file:
             return bytes(file.read())
     except (FileNotFoundError, KeyError):
         raise InvalidRequest(f"there is no file {address}.") from None
     except Exception as error:
         raise ServerError(f"{address} cannot be fetched: {error}") from None
+
+
+def _open_remote(address: str) -> Any:
+    return _library(address).utils.file_utils.xopen(address, "rb")
 
 
 def _library(name: str) -> Any:
