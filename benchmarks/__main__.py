@@ -5,6 +5,7 @@ import os
 import shlex
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 from benchmarks.conditions import HANG_TIMEOUT_S, Conditions
@@ -42,7 +43,7 @@ def read_arguments(words: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    add("--rounds", type=int, help="by default 3 for worker, large, parsed and download, else 1")
+    add("--rounds", type=int, help="by default 1 for scaling and sweep, else 3")
     add("--scale", type=float, default=1, help="the share of each load's jobs to run")
     add(
         "--option",
@@ -104,7 +105,8 @@ def main(words: list[str]) -> None:
             if not chosen:
                 continue
             rounds = arguments.rounds or part.rounds
-            figures = part.report(take_turns(chosen, conditions, rounds), folder)
+            with closing(part):
+                figures = part.report(take_turns(chosen, conditions, rounds), folder)
             sample = f"Median of {rounds} rounds" if rounds > 1 else "One round"
             setting = f"{describe_machine(gpus)}; dtype {options['dtype']}"
             text = f"{figures}\n\n{sample} of `{shlex.join(command)}`: {setting}."

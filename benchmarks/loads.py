@@ -69,6 +69,7 @@ SHORT = Load(jobs=450, tokens=(4, 12), stream=False)
 STREAMED = Load(jobs=150, tokens=(32, 224))
 LARGE_BATCH = replace(STREAMED, jobs=600)
 OFFLINE = Load(jobs=1000, tokens=(128, 128), stream=False)
+OFFLINE_WARM_UP = Load(jobs=300, tokens=(8, 8), stream=False)
 
 
 @dataclass(frozen=True)
@@ -151,10 +152,12 @@ def run_large_batch(runners: Runners, scale: float) -> Figures:
 Loads = Callable[[Runners, float], Figures]
 
 
-def time_offline_load(
-    count_generated: Callable[[list[str], dict[str, int]], int], scale: float
-) -> Figures:
-    requests = OFFLINE.scaled(scale).requests()
+Generate = Callable[[list[str], dict[str, int]], int]
+"""Answers prompts with some sampling parameters, and counts the tokens."""
+
+
+def time_offline_load(count_generated: Generate, load: Load) -> Figures:
+    requests = load.requests()
     began = time.perf_counter()
     tokens = count_generated([request.prompt for request in requests], requests[0].sampling)
     seconds = time.perf_counter() - began

@@ -16,3 +16,5 @@ class Part:
     report: Callable[[Results, Path], str]
     """Returns Markdown. Pictures go into the folder."""
     rounds: int
+    close: Callable[[], None] = lambda: None
+    """Ends the processes that the contenders have kept from round to round."""

@@ -1,38 +1,13 @@
 """`Generator` and `podllm batch` against vLLM's own `LLM.generate`."""
 
-import json
-import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks.conditions import HANG_TIMEOUT_S, Conditions
-from benchmarks.contenders.program import run_program
-from benchmarks.loads import OFFLINE, Figures, require_tokens
+from benchmarks.contenders.live_programs import Programs
 from benchmarks.parts import Part
 from benchmarks.report import ABSENT, Results, number, ratio, table, times
-from tests.support.process import Process
 
 LABELS = {"generator": "`Generator.generate`", "batch": "`podllm batch`"}
-
-
-def measure_batch(conditions: Conditions) -> Figures:
-    requests = OFFLINE.scaled(conditions.scale).requests()
-    with tempfile.TemporaryDirectory() as scratch:
-        rows, results = Path(scratch, "rows.jsonl"), Path(scratch, "results.jsonl")
-        rows.write_text("".join(json.dumps(request.prompt) + "\n" for request in requests))
-        command = ["-m", "podllm", "batch", str(rows), "--output", str(results)]
-        for name, value in requests[0].sampling.items():
-            command += [f"--{name.replace('_', '-')}", json.dumps(value)]
-        with Process(*command, **conditions.variables) as batch:
-            if batch.wait(HANG_TIMEOUT_S):
-                raise RuntimeError(f"podllm batch failed:\n{batch.log}")
-            # Its own clock, which like the others' leaves out the engine's start and end.
-            seconds = float(batch.wait_for(r"tokens in ([\d.]+) s")[1])
-        tokens = sum(
-            json.loads(row)["usage"]["output"] for row in results.read_bytes().splitlines()
-        )
-    require_tokens(tokens, sum(request.max_tokens for request in requests))
-    return {"tokens_per_s": tokens / seconds}
 
 
 def report(results: Results, _pictures: Path) -> str:
@@ -44,12 +19,14 @@ def report(results: Results, _pictures: Path) -> str:
     return table(["", "tokens a second", "ratio"], rows)
 
 
+_PROGRAMS = Programs()
 PART = Part(
     {
-        "llm": partial(run_program, "llm_generate"),
-        "generator": partial(run_program, "generator"),
-        "batch": measure_batch,
+        "generator": partial(_PROGRAMS.measure, "local_engine", "generator"),
+        "llm": partial(_PROGRAMS.measure, "llm_generate", "llm"),
+        "batch": partial(_PROGRAMS.measure, "local_engine", "batch"),
     },
     report,
-    rounds=1,
+    rounds=3,
+    close=_PROGRAMS.close,
 )

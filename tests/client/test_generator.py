@@ -112,6 +112,15 @@ async def test_concurrent_calls_share_a_batch_and_cancelling_them_ends_their_job
     assert llm.watcher.open_jobs() == 0
 
 
+async def test_a_local_engine_fills_the_whole_of_vllms_offline_batch(llm, request):
+    if request.node.callspec.id != "local-vllm":
+        pytest.skip("Only a real local engine batches offline.")
+    call = asyncio.create_task(llm.async_generate([[1]] * 300, max_tokens=500, ignore_eos=True))
+    await asyncio.to_thread(llm.watcher.wait_until_running, 256)
+    call.cancel()
+    await asyncio.wait([call])
+
+
 def test_ctrl_c_cancels_the_calls_jobs(llm):
     def interrupt():
         llm.watcher.wait_until_running(2)

@@ -34,6 +34,17 @@ async def test_the_batch_doubles_until_it_is_full(hold):
     assert held == [0, 32, 64, 128, 200]
 
 
+async def test_offline_as_many_sequences_may_wait_as_are_running(hold):
+    room = Room(256)
+    room.queues_a_batch = True
+    assert room.free() == MIN_RAMP_STEP
+    hold(room, *[16] * 20)
+    room.on_step(StepStats(running=256, waiting=64))
+    assert room.free() == 12
+    room.on_step(StepStats(running=160, waiting=160, cache_used=0.99))
+    assert room.free() == 0
+
+
 async def test_a_job_on_its_way_in_has_its_place():
     room = Room(4)
     reserved = room.reserve()

@@ -22,7 +22,7 @@ from podllm.system.processes import kill_all, socket_folder, spawn
 
 CHILD_COMMAND: Sequence[str] = ("-m", "podllm.start.local_child")
 
-_DEFAULTS = {"LOG_LEVEL": "WARNING"}
+_DEFAULTS = {"LOG_LEVEL": "WARNING", "OFFLINE_BATCHING": "true"}
 # A .env may be a worker's too, whose limits would only hold this engine's one caller back.
 _ALWAYS = {
     "MAX_CONCURRENCY": "auto",

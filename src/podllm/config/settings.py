@@ -45,6 +45,8 @@ class Settings(BaseModel):
     """Largest adapter that is loaded from `LORA_SOURCES`."""
     max_concurrency: int | None = Field(default=None, ge=1)
     """Most jobs that a worker holds. Unset or `auto`, it takes jobs while the engine has room."""
+    offline_batching: bool = False
+    """Keep the batch full, at vLLM's offline sizes. On in `Generator` and `podllm batch`."""
     default_max_tokens: int = Field(default=1024, ge=1)
     """The answer's length limit, for native jobs that give none."""
     default_system_prompt: str | None = None

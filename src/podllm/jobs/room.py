@@ -55,6 +55,8 @@ class Room:
         self.on_change: Callable[[], None] = lambda: None
         self.round_trip = 0.0
         """Seconds that a poll takes when the queue has jobs."""
+        self.queues_a_batch = False
+        """Whether as many sequences as run may also wait, to take their slots without a gap."""
         self._guessed_fit = (cache_tokens or math.inf) / min(context, _GUESSED_TOKENS)
         self._step = StepStats()
         self._ceiling = math.inf
@@ -83,7 +85,8 @@ class Room:
         # The last step may still count sequences that have been cancelled since.
         running = min(self._step.running, self._sequences)
         width = self._sequences / self._in_engine if self._in_engine else 1
-        free = (self._sequence_capacity(running) - self._sequences) / width
+        capacity = self._sequence_capacity(running) + running * self.queues_a_batch
+        free = (capacity - self._sequences) / width
         if self._wide:
             # A new job's first sequence goes ahead of other jobs' later ones.
             later, unstarted = self._sequences - self._in_engine, max(self._in_engine - running, 0)

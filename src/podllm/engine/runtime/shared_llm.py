@@ -50,6 +50,11 @@ class SharedLLM(AsyncLLMEngine):  # type: ignore[misc]
         share_tokenizer(self.renderer)
         keep_processed_media(self.renderer)
 
+    def keep_batch_full(self) -> None:
+        """Let a second batch wait in the engine, in place of keeping slots free for new jobs."""
+        self.slots.capacity = 2 * self.room.batch_size
+        self.room.queues_a_batch = True
+
     async def add_request(
         self, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
     ) -> Mailbox:

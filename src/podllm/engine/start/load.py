@@ -17,7 +17,6 @@ from types import ModuleType
 import psutil
 from vllm import AsyncEngineArgs
 from vllm.platforms import current_platform
-from vllm.usage.usage_lib import UsageContext
 
 from podllm.engine.lora.patch_calls import offer_adapter_calls
 from podllm.engine.options import EngineOptions
@@ -34,6 +33,7 @@ from podllm.engine.start import caches, cpu_fork
 from podllm.engine.start.clock import StartupClock
 from podllm.engine.start.failures import start_failure
 from podllm.engine.start.options.footprint import Footprint
+from podllm.engine.start.options.defaults import usage_context
 from podllm.engine.start.options.parser import cli_args
 from podllm.engine.start.options.startup_profile import chooses_graph_sizes, thin_out_graphs
 from podllm.engine.start.start_method import StartMethod
@@ -130,7 +130,7 @@ def _launch(
             engine_args = AsyncEngineArgs.from_cli_args(args)
             cli_args.propagate_flash_late_interaction(args, engine_args)
             with inspecting_models_quickly():  # A draft model is inspected only now.
-                config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+                config = engine_args.create_engine_config(usage_context(options.settings))
             if not own_graphs:
                 thin_out_graphs(config, options)
             if speed_ups_apply() and method.forks and current_platform.is_cpu():
@@ -144,13 +144,15 @@ def _launch(
             ):
                 llm: SharedLLM = SharedLLM.from_vllm_config(
                     config,
-                    usage_context=UsageContext.OPENAI_API_SERVER,
+                    usage_context=usage_context(options.settings),
                     stat_loggers=[step_listener(on_step)],
                     enable_log_requests=engine_args.enable_log_requests,
                     aggregate_engine_logging=engine_args.aggregate_engine_logging,
                     disable_log_stats=engine_args.disable_log_stats,
                 )
             llm.constraints = constraints
+            if options.settings.offline_batching:
+                llm.keep_batch_full()
             return llm
         except Exception as error:
             logger.debug("The engine failed to start.", exc_info=True)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vllm import platforms
+from vllm.usage.usage_lib import UsageContext
 
 from podllm.config import Settings
 from podllm.engine.options import EngineOptions
@@ -46,6 +47,11 @@ def apply_defaults(engine: EngineOptions) -> None:
             f"{engine.source('structured_outputs_config')} picks {structured.backend}, which "
             "refuses some jobs (json_object, grammars) that xgrammar and guidance answer."
         )
+
+
+def usage_context(settings: Settings) -> UsageContext:
+    """Return the context by which vLLM chooses its default batch sizes."""
+    return UsageContext.LLM_CLASS if settings.offline_batching else UsageContext.OPENAI_API_SERVER
 
 
 def _size_media_cache(engine: EngineOptions) -> None:

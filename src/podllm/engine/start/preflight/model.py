@@ -13,12 +13,12 @@ from typing import Any
 import torch
 import vllm
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.usage.usage_lib import UsageContext
 
 from podllm.engine.options import EngineOptions
 from podllm.engine.patches.startup import inspecting_models_quickly
 from podllm.engine.start.failures import start_failure
 from podllm.engine.start.options.convert import reason
+from podllm.engine.start.options.defaults import usage_context
 from podllm.engine.start.options.rope import with_rope
 from podllm.errors import HostError, StartupError
 from podllm.models.files import is_mistral_format
@@ -59,7 +59,7 @@ def dry_run(engine: EngineOptions, model: ResolvedModel) -> None:
         logging.disable(logging.WARNING)  # The real start will say it all again.
         with _explained(engine, model), inspecting_models_quickly():
             engine_args = _engine_args(engine, model)
-            config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+            config = engine_args.create_engine_config(usage_context(engine.settings))
             cached_tokenizer_from_config(config.model_config)
 
     in_fork(build)
