@@ -12,7 +12,7 @@ from tests.support.process import Process
 
 FAKE_BATCH = ("-m", "tests.batch.fake_batch")
 REAL_BATCH = ("-m", "podllm", "batch")
-SOME_SAVED = r"/[\d,]+ rows, [\d,]+ tokens/s, [\d:]+ left\n"
+SOME_SAVED = r"/[\d,]+ rows, .*tokens/s, [\d:]+ left\n"
 
 
 def isolated(*command):

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from podllm.batch.identity import deciding_options
 from podllm.batch.job_defaults import JobDefaults
-from podllm.batch.options import deciding_options, read_options
+from podllm.batch.options import read_options
 from podllm.batch.preview import describe_options
 from podllm.batch.ray.actor import for_actors
 from podllm.batch.ray.pipeline import check_address, gpus_per_engine
@@ -126,6 +127,24 @@ def test_only_what_decides_the_answers_is_recorded_wherever_it_was_set():
     )
     recorded = {"model": "m", "dtype": "float32", "max_tokens": 8}
     assert deciding_options(by_flags, None) == deciding_options(by_variables, None) == recorded
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("use_minference", "minference_density", "load_format", "mm_processor_kwargs"),
+        *("structured_outputs_config", "disable_sliding_window", "lora_sources", "logprobs_mode"),
+        *("logits_processors", "an_option_of_a_later_vllm"),
+    ],
+)
+def test_an_engine_option_is_recorded_unless_it_is_known_to_be_harmless(name):
+    assert deciding_options(options(f"--{name} 1"), None) == {name: "1"}
+
+
+def test_secrets_speed_options_and_other_programs_variables_are_not_recorded():
+    flags = "--tensor-parallel-size 2 --gpu-memory-utilization 0.5 --enforce-eager --keep-going"
+    variables = {"HF_TOKEN": "t", "VLLM_API_KEY": "k", "EDITOR": "vi", "LOG_LEVEL": "INFO"}
+    assert deciding_options(options(flags, **variables), None) == {}
 
 
 def test_each_engine_gets_the_gpus_that_its_parallel_sizes_need():

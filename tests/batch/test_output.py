@@ -56,7 +56,9 @@ def test_csv_has_a_line_per_sample_and_counts_a_rows_tokens_once(tmp_path):
     assert (failed["error"], failed["output"]) == ("Empty.", "")
 
 
-@pytest.mark.parametrize("text", ["=1+1", "+1", "-A1", "@SUM(A1)", "\t=1", " =1", "\n=1"])
+@pytest.mark.parametrize(
+    "text", ["=1+1", "+1", "-A1", "@SUM(A1)", "\t=1", " =1", "-1+1", "-5 apples"]
+)
 def test_text_that_a_spreadsheet_would_run_stays_text(tmp_path, text):
     line, _ = as_csv(tmp_path, {**ANSWERED, "id": text, "input": text, "output": [text, ""]})
     assert line["id"] == line["input"] == line["output"] == f"'{text}"
@@ -73,12 +75,21 @@ def test_a_write_that_fails_leaves_the_earlier_output_and_nothing_else(tmp_path)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"out.jsonl": "earlier"}
 
 
-@pytest.mark.parametrize("text", ["a;=1+1", 'a;"@SUM(A1)', ["a;-A1"]])
+@pytest.mark.parametrize(
+    "text",
+    ["a;=1+1", 'a;"@SUM(A1)', ["a;-A1"], "a;b\n=1+1;c", "\r+1", "a\n- SUM(A1)", "a\n-2+cmd|x"],
+)
 def test_no_formula_appears_where_a_spreadsheet_splits_at_semicolons(tmp_path, text):
     as_csv(tmp_path, {**ANSWERED, "metadata": {"x;=1": text}})
     with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
         cells = [cell for line in csv.reader(file, delimiter=";") for cell in line]
     assert not [cell for cell in cells if cell.lstrip('"').startswith(("=", "@", "-"))]
+
+
+@pytest.mark.parametrize("text", ["-5", " -0.25", "-1e-3", "Do:\n- this (now)\n---\n-5 points"])
+def test_a_negative_number_and_a_list_stay_as_they_are(tmp_path, text):
+    line, _ = as_csv(tmp_path, {**ANSWERED, "output": [text, ""]})
+    assert line["output"] == text
 
 
 FIELDS = {

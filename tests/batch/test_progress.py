@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from podllm.batch.progress import Progress, progress_path
+from podllm.batch.progress import Progress, new_header, progress_path
 from podllm.batch.results import Result
 from podllm.errors import InvalidRequest
 
@@ -11,9 +11,12 @@ def result(index):
     return Result(index, {"index": index, "output": ["é"]}, failed=index == 1)
 
 
-def save(path, indexes, digest="digest", overwrite=False, **options):
+def save(path, indexes, digest="digest", overwrite=False, revisions=(), **options):
     with Progress(path) as progress:
-        progress.begin(digest, 9, options, overwrite=overwrite)
+        progress.taken_up = []
+        header = new_header(digest, 9, options)
+        progress.begin(header, overwrite=overwrite, on_saved=progress.taken_up.append)
+        progress.record(dict(revisions))
         for index in indexes:
             progress.save([result(index)])
     return progress
@@ -29,7 +32,7 @@ def test_a_file_cut_anywhere_resumes_to_each_row_once_in_order(tmp_path_factory,
     assert len(save(path, []).saved) >= cut.count(b"\n") - 1
     progress = save(path, reversed(order))
     assert list(progress.in_order(9)) == [result(index).body for index in range(9)]
-    assert progress.failed == 1
+    assert sorted(save(path, []).taken_up, key=lambda one: one.index) == [*map(result, range(9))]
 
 
 def test_a_damaged_line_costs_only_its_own_row(tmp_path):
@@ -61,18 +64,28 @@ def test_another_batchs_progress_is_kept_unless_overwritten(tmp_path, changed, m
     assert (len(saved), 5 in saved) == (1, True)
 
 
-def test_progress_on_a_file_whose_encoding_was_detected_resumes_once_that_is_named(tmp_path):
+def test_a_revision_is_recorded_when_it_is_first_known_and_then_holds(tmp_path):
     path = tmp_path / "out.progress"
-    save(path, [0, 1])
-    assert len(save(path, [], encoding="cp1252").saved) == 2
-    with pytest.raises(InvalidRequest, match="encoding was unset"):
-        save(path, [], encoding="cp1250")
+    save(path, [0])
+    save(path, [1], revisions={"model": "a"})
+    save(path, [2], revisions={"tokenizer": "t"})
+    with pytest.raises(InvalidRequest, match='model was "a" and is now "b"'):
+        save(path, [3], revisions={"model": "b"})
+    progress = save(path, [], revisions={"model": "a"})
+    assert (len(progress.saved), progress.revisions) == (3, {"model": "a", "tokenizer": "t"})
+    assert save(path, [0], overwrite=True, n=2).revisions == {}
+
+
+def test_infinity_is_kept_as_text(tmp_path):
+    with Progress(tmp_path / "out.progress") as progress:
+        progress.save([Result(0, {"metadata": [float("inf"), -1e999, float("nan")]}, False)])
+        assert list(progress.in_order(1)) == [{"metadata": ["Infinity", "-Infinity", None]}]
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     path = tmp_path / "out.progress"
-    path.write_text('{"format": "podllm-batch-progress", "version": 2}\nanything\n')
-    with pytest.raises(InvalidRequest, match="version 2, which needs a newer podllm"):
+    path.write_text('{"format": "podllm-batch-progress", "version": 3}\nanything\n')
+    with pytest.raises(InvalidRequest, match="version 3, which needs a newer podllm"):
         save(path, [])
     assert path.read_text().endswith("anything\n")
 

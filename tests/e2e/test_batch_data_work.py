@@ -1,6 +1,7 @@
 """Labelling and embedding a table with `podllm batch`, on the fake engine."""
 
 import csv
+import re
 
 import pytest
 from pyarrow import parquet
@@ -34,6 +35,27 @@ def test_answers_that_were_cut_off_fail_and_only_they_are_retried(tmp_path, fake
     assert [(int(line["words"]), line["last"]) for line in lines] == [(2, last) for last in "abc"]
     assert not any(line["error"] for line in lines)
     assert not batch.progress.exists()
+
+
+def test_a_run_whose_rows_are_nearly_all_cut_off_stops_early_and_can_go_on(tmp_path, fake_server):
+    rows = [{"prompt": "json a", "max_tokens": 5} if n == 7 else f"json {n}" for n in range(400)]
+    flags = ("--endpoint", fake_server.url, "--schema", SCHEMA, "--max-tokens", 2, "--window", 32)
+    batch = Batch(tmp_path, rows, *flags)
+    log = batch.run(expect=2)
+    assert re.search(r"^16/400 rows, 1[56] failed, ", log, re.M)
+    assert re.search(r"first 100 rows \d+ failed like this: The answer was cut off", log)
+    assert batch.saved() == 1
+
+    log = batch.run("--keep-going", expect=1)
+    assert "399 failed like this: The answer was cut off" in log
+    assert generated_tokens(log) == 399 * 2
+    assert log.endswith(f"from {399 * 2} prompt tokens.\n")
+
+
+def test_cut_off_answers_are_counted_in_the_bar_and_the_summary(tmp_path, fake_server):
+    log = Batch(tmp_path, ["a", "b"], "--endpoint", fake_server.url, "--max-tokens", 1).run()
+    assert "2/2 rows, 2 cut off, " in log
+    assert "2 answered, 0 failed. Among the answers: 2 cut off. " in log
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import pytest
 from pyarrow import parquet
 
 from tests.batch.harness import REAL_BATCH, SOME_SAVED, Batch, engines, generated_tokens, isolated
+from tests.support.models import SMOL
 from tests.support.servers import serve
 from tests.support.survivors import survivors
 
@@ -49,6 +50,9 @@ def test_a_killed_and_resumed_run_agrees(tmp_path, local, plain):
         assert not survivors(started)
     saved = batch.saved()
     assert 0 < saved < len(ROWS)
+    revisions = json.loads(batch.progress.read_bytes().splitlines()[0])["revisions"]
+    assert revisions["model"] == revisions["tokenizer"]
+    assert revisions["model"].startswith("sha256:")
     assert generated_tokens(batch.run()) == (len(ROWS) - saved) * TOKENS
     assert batch.results() == plain
 
@@ -56,6 +60,15 @@ def test_a_killed_and_resumed_run_agrees(tmp_path, local, plain):
 def test_a_dry_run_counts_the_tokens_that_a_run_sends(tmp_path, local, plain):
     log = Batch(tmp_path, ROWS, *local, command=REAL_BATCH).run("--dry-run")
     assert f"96 rows, {sum(result['usage']['input'] for result in plain):,} prompt tokens." in log
+
+
+def test_an_endpoints_commit_is_recorded(tmp_path, smol_server):
+    flags = ("--endpoint", smol_server.url, "--max-tokens", 2, "--batch-size", 1, "--window", 1)
+    batch = Batch(tmp_path, ["Hi"] * 2000, *flags, command=REAL_BATCH)
+    with batch.start() as process:
+        process.wait_for(SOME_SAVED)
+    revisions = json.loads(batch.progress.read_bytes().splitlines()[0])["revisions"]
+    assert re.fullmatch(rf"{SMOL.lower()}@[0-9a-f]{{40}}", revisions["model"])
 
 
 class TestOnAnEndpoint:
@@ -97,6 +110,13 @@ class TestOnAnEndpoint:
         batch.run("--schema", json.dumps(schema))
         for line in parquet.read_table(batch.output).to_pylist():
             assert {name: line[name] for name in fields} == json.loads(line["output"])
+
+    def test_rows_that_are_all_cut_off_stop_the_run_with_their_cost(self, tmp_path, endpoint):
+        schema = {"type": "object", "properties": {"a": {"type": "string"}}, "required": ["a"]}
+        flags = (*endpoint[:2], "--schema", json.dumps(schema), "--max-tokens", 2, "--window", 64)
+        log = Batch(tmp_path, ROWS * 20, *flags, command=REAL_BATCH).run(expect=2)
+        assert "failed like this: The answer was cut off" in log
+        assert 2 * 90 <= int(re.search(r"Generated (\d+) tokens", log)[1]) < 2 * 400
 
     @pytest.mark.long
     def test_of_2000_rows_with_logprobs_only_the_one_too_long_fails(self, tmp_path, endpoint):

@@ -70,6 +70,14 @@ def test_on_a_cluster_each_engine_has_gpus_of_its_own_and_gets_the_commands_opti
 
 
 @pytest.mark.long
+def test_a_model_that_cannot_embed_is_loaded_once(tmp_path):
+    batch = Batch(tmp_path, PROMPTS, "--instances", 1, "--embed", command=isolated(*FAKE_BATCH))
+    log = batch.run(expect=2)
+    assert log.count("cannot be served by the model") == 1
+    assert "Starting another" not in log
+
+
+@pytest.mark.long
 def test_an_engine_that_cannot_start_ends_the_run_with_its_cause(tmp_path):
     batch = Batch(tmp_path, PROMPTS, *FLAGS, command=isolated(*FAKE_BATCH))
     assert batch.run(expect=2, FAKE_LOAD_ERROR="No such model.").endswith("No such model.\n")

@@ -9,8 +9,11 @@ import psutil
 import pytest
 
 from tests.batch.harness import SOME_SAVED, Batch, engines, generated_tokens
+from tests.models.samples import SMALL, write_files
 from tests.support.fake_engine import counted
+from tests.support.hub import Hub, safetensors
 from tests.support.process import ROOT
+from tests.support.servers import FAKE, serve
 from tests.support.survivors import survivors
 
 TOKENS = 10
@@ -71,6 +74,56 @@ def test_a_slow_row_keeps_no_later_one_from_being_saved(tmp_path):
     with batch.start() as process:
         process.wait_for(SOME_SAVED)
     assert json.loads(batch.progress.read_bytes().splitlines()[1])["index"] == 1
+
+
+def model(fill):
+    return SMALL | {"model.safetensors": safetensors(2_000_000, fill)}
+
+
+def interrupt(batch, *flags, **variables):
+    with batch.start(*flags, **variables) as process:
+        process.wait_for(SOME_SAVED)
+    return json.loads(batch.progress.read_bytes().splitlines()[0])
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub() as hub:
+        hub.variables = hub.environment | {"FAKE_FETCH": 1, "MODEL_NAME": "Org/Model"}
+        hub.variables |= {"HF_HUB_CACHE": tmp_path / "cache", "HF_TOKEN": ""}
+        yield hub
+
+
+def test_a_resume_uses_its_commit_after_the_branch_has_moved(batch, hub, tmp_path):
+    commit = hub.publish("Org/Model", model(b"old"))
+    header = interrupt(batch, **hub.variables)
+    assert (header["version"], header["revisions"]["model"]) == (2, f"org/model@{commit}")
+    hub.publish("Org/Model", model(b"new"))
+    elsewhere = hub.variables | {"HF_HUB_CACHE": tmp_path / "another machine"}
+    assert "use_minference was unset" in batch.run("--use-minference", expect=2, **elsewhere)
+    assert "Resuming" in batch.run(**elsewhere)
+    assert [path.name for path in tmp_path.glob("another machine/*/snapshots/*")] == [commit]
+
+
+def test_a_resume_stops_if_a_folders_weights_have_changed(batch, tmp_path):
+    variables = {"FAKE_FETCH": 1, "MODEL_NAME": write_files(tmp_path / "model", model(b"old"))}
+    interrupt(batch, **variables)
+    before = batch.progress.read_bytes()
+    write_files(tmp_path / "model", model(b"new"))
+    assert "another model's answers" in batch.run(expect=2, **variables)
+    assert batch.progress.read_bytes() == before
+    write_files(tmp_path / "model", model(b"old") | {"README.md": b"Notes"})
+    assert "Resuming" in batch.run(**variables)
+
+
+def test_a_resume_stops_if_the_endpoint_has_another_commit(batch, hub):
+    old = hub.publish("Org/Model", model(b"old"))
+    with serve(FAKE, **hub.variables) as server:
+        interrupt(batch, "--endpoint", server.url)
+    new = hub.publish("Org/Model", model(b"new"))
+    with serve(FAKE, REFRESH_MODEL=True, **hub.variables) as server:
+        log = batch.run("--endpoint", server.url, expect=2)
+    assert f'model was "org/model@{old}" and is now "org/model@{new}"' in log
 
 
 @pytest.fixture

@@ -154,6 +154,8 @@ class FakeEngine:
     async def _route(self, route, body):
         if route == "/v1/models":
             models = [{"id": name, "object": "model"} for name in self.model.names]
+            if root := self.model.paths.get("model"):
+                models[0]["root"] = root
             yield json.dumps({"object": "list", "data": models}).encode()
             return
         if route not in FACTS.routes:

@@ -41,6 +41,7 @@ async def answer_groups(
     async with task_group() as tasks:
         for _ in range(at_once):
             tasks.create_task(work())
+            await asyncio.sleep(0)  # So the first jobs are sent while later groups are read.
 
 
 async def answer_group(
@@ -85,17 +86,17 @@ async def answer_group(
     return [to_result(row, jobs.get(at, {}), answers[at], embeds) for at, row in enumerate(rows)]
 
 
-async def served_models(connection: Connection) -> list[str]:
-    """List the model's names and its adapters', or none where that route is closed."""
+async def served_models(connection: Connection) -> dict[str, str]:
+    """Map the model's names and its adapters' to their paths. Empty where that route is closed."""
     output = await connection.run({"route": "/v1/models", "method": "GET"})
     if isinstance(output, InvalidRequest):
-        return []
+        return {}
     if isinstance(output, PodllmError):
         raise output
     try:
-        return [model["id"] for model in output[0]["data"]]
+        return {model["id"]: model.get("root") or "" for model in output[0]["data"]}
     except (LookupError, TypeError):
-        return []
+        return {}
 
 
 async def loads_adapter(connection: Connection, name: str) -> bool:
@@ -130,10 +131,11 @@ async def _follow_up(
         reply = {"role": "assistant", "content": choice.get("content", choice["text"])}
         job = {**job, "messages": [*job["messages"], reply, question]}
         answers += await connection.answer([job], schema=defaults.schema)
-    if (last := answers[-1]).error:
-        return last
-    outputs = [answer.choices[0]["text"] for answer in answers]
+    last = answers[-1]
     usage = {side: sum(answer.usage[side] for answer in answers) for side in last.usage}
+    if last.error:
+        return Answer(usage=usage, error=last.error)
+    outputs = [answer.choices[0]["text"] for answer in answers]
     return Answer([{**last.choices[0], "turn_outputs": outputs}], usage)
 
 

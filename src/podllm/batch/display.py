@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Self, TextIO
@@ -10,6 +11,7 @@ from typing import Self, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from podllm.batch.failures import Tally
 from podllm.batch.results import Result
 
 _SECONDS_BETWEEN_LINES = 10
@@ -38,9 +40,10 @@ def show(text: str, stream: TextIO | None) -> bool:
 class Display:
     """Counts this run's work. Its clock starts with `start`, once an engine is ready."""
 
-    def __init__(self, total: int, done: int) -> None:
-        self.tokens = 0
-        self.seconds = 0.0
+    def __init__(self, total: int, done: int, tally: Tally, *, embeds: bool) -> None:
+        self._usage: Counter[str] = Counter()
+        self._tally, self._embeds = tally, embeds
+        self._seconds = 0.0
         self._total = total
         self._done = self._done_before = done
         self._started = time.monotonic()
@@ -66,24 +69,42 @@ class Display:
         if self._on_terminal:
             self._bar.start()
 
-    @property
-    def tokens_per_second(self) -> float:
-        return self.tokens / self.seconds if self.seconds else 0
-
     def advance(self, results: Sequence[Result]) -> None:
         if not results:
             return
         self._done += len(results)
-        self.tokens += sum(result.tokens for result in results)
-        self.seconds = time.monotonic() - self._started
+        for result in results:
+            self._tally.add(result)
+            self._usage.update(result.usage)
+        self._seconds = time.monotonic() - self._started
         if self._on_terminal:
             self._bar.update(self._task, completed=self._done, description=self._status())
-        elif self.seconds >= self._next_line:
-            self._next_line = self.seconds + _SECONDS_BETWEEN_LINES
+        elif self._seconds >= self._next_line:
+            self._next_line = self._seconds + _SECONDS_BETWEEN_LINES
             say(self._status())
 
+    def describe_cost(self) -> str:
+        """Say how many tokens this run took, those of failed rows included."""
+        cost = f"{self._tokens():,} tokens in {self._seconds:.2f} s ({self._speed()})"
+        if self._embeds:
+            return f"Embedded {cost}."
+        return f"Generated {cost}, from {self._usage['input']:,} prompt tokens."
+
+    def _tokens(self) -> int:
+        return self._usage["input" if self._embeds else "output"]
+
+    def _speed(self) -> str:
+        return f"{self._tokens() / self._seconds if self._seconds else 0:,.0f} tokens/s"
+
     def _status(self) -> str:
-        seconds_a_row = self.seconds / (self._done - self._done_before)
+        seconds_a_row = self._seconds / (self._done - self._done_before)
         left = timedelta(seconds=round(seconds_a_row * (self._total - self._done)))
-        speed = f"{self.tokens_per_second:,.0f} tokens/s"
-        return f"{self._done:,}/{self._total:,} rows, {speed}, {left} left"
+        rows = f"{self._done:,}/{self._total:,} rows"
+        return ", ".join(
+            [
+                rows,
+                *self._tally.describe("failed", "cut off", "empty"),
+                self._speed(),
+                f"{left} left",
+            ]
+        )

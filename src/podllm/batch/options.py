@@ -1,7 +1,6 @@
 """Everything that one run of `podllm batch` was asked to do."""
 
 import codecs
-import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -44,6 +43,7 @@ _OWN = {
     **dict.fromkeys(("split", "subset"), TEXT),
     **dict.fromkeys(("batch_size", "window", "instances", "limit", "dimensions"), whole(1)),
     **dict.fromkeys(("overwrite", "embed", "dry_run", "retry_failed", "row_options"), FLAG),
+    "keep_going": FLAG,
     "encoding": Cast("the name of a text encoding, such as cp1250", _to_encoding),
 }
 _FOR_GENERATING = {*SAMPLING_NAMES, *JOB_OPTIONS, "system", "schema", "language"} - {*EMBED.options}
@@ -81,6 +81,7 @@ class BatchOptions:
     embed: bool = False
     dry_run: bool = False
     retry_failed: bool = False
+    keep_going: bool = False
 
     @property
     def layout(self) -> Layout:
@@ -256,40 +257,3 @@ def _refuse_beside_endpoint(names: list[str]) -> None:
             f"{', '.join(names)} cannot go with --endpoint, which takes only sampling options: "
             "the engine's are set where the endpoint is deployed."
         )
-
-
-ENGINE_OPTIONS = (
-    *("model", "revision", "tokenizer", "tokenizer_revision", "tokenizer_mode", "dtype"),
-    *("quantization", "kv_cache_dtype", "max_model_len", "default_max_tokens", "hf_overrides"),
-    *("generation_config", "override_generation_config", "rope_scaling", "rope_theta"),
-    *("chat_template", "default_chat_template_kwargs", "lora_modules", "logprobs_mode"),
-    *(
-        "logits_processors",
-        "default_system_prompt",
-        "reasoning_parser",
-        "tool_call_parser",
-        "runner",
-        "convert",
-    ),
-)
-
-
-def deciding_options(options: BatchOptions, served_model: str | None) -> dict[str, Any]:
-    """Collect the options that decide the answers, and so must not change on a resume."""
-    defaults, reader = options.defaults, options.reader
-    decided = {**defaults.sampling, **defaults.fields, **(defaults.embedding or {})}
-    decided |= {"column": reader.column, "encoding": options.encoding, "limit": options.limit}
-    decided |= {"template": reader.template and reader.template.text, "system": reader.system}
-    decided |= {"split": options.split, "subset": options.subset, "row_options": reader.row_options}
-    decided |= {"schema": options.layout.schema, "embed": options.embed or None}
-    decided["cache_salt"] = None  # It changes no answer, and is not for a file's readers.
-    decided["wrap"] = options.wrap and options.wrap.fingerprint
-    if options.endpoint:
-        decided["model"] = options.model or served_model or options.endpoint
-    else:
-        settings = options.config
-        decided |= {name: settings.text(name) for name in ENGINE_OPTIONS}
-        decided["pooler_config"] = settings.text("pooler_config") if options.embed else None
-        if os.path.isfile(template := decided["chat_template"] or ""):
-            decided["chat_template"] = hashlib.sha256(Path(template).read_bytes()).hexdigest()
-    return {name: value for name, value in decided.items() if value is not None}

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from podllm.batch.options import ENGINE_OPTIONS, BatchOptions
+from podllm.batch.identity import deciding_settings
+from podllm.batch.options import BatchOptions
 from podllm.batch.reading.lookup import locate
 from podllm.batch.reading.row import Row
 from podllm.batch.reading.template import as_text
@@ -63,9 +64,8 @@ def turns_of(options: BatchOptions, row: Row) -> list[dict[str, Any]] | None:
 def describe_options(options: BatchOptions) -> Iterator[str]:
     in_force = dict(options.given)
     if not options.endpoint:
-        settings = options.config
-        for name in set(ENGINE_OPTIONS) - {*map(main_name, in_force)}:
-            if setting := settings.get(name):
+        for name, setting in deciding_settings(options.config).items():
+            if name not in map(main_name, options.given):
                 in_force[name] = (setting.text, setting.source)
     yield "Options in force, beside the defaults of the model and its engine:"
     for name, (value, source) in sorted(in_force.items()):

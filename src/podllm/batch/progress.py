@@ -1,6 +1,6 @@
 """The progress file: every result so far, kept beside the output until that is whole.
 
-It is a stored format (docs/development/internals.md). Every later release must open version 1.
+It is a stored format (docs/development/internals.md). `migration.py` opens version 1.
 """
 
 import contextlib
@@ -9,8 +9,9 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -19,11 +20,17 @@ from podllm.errors import InvalidRequest, ServerError
 from podllm.system import strict_json
 
 _FORMAT = "podllm-batch-progress"
-_VERSION = 1
+_VERSION = 2
 _SYNC_SECONDS = 5
 _START_AGAIN = "Pass --overwrite to start again."
-_ONCE_DETECTED = ("cp1252", "utf-16-le", "utf-16-be")
-"""Encodings that an earlier release read without `--encoding`, and so did not record."""
+
+Header = dict[str, Any]
+
+
+def new_header(digest: str, rows: int, options: dict[str, Any]) -> Header:
+    header = {"format": _FORMAT, "version": _VERSION, "input": digest, "rows": rows}
+    read_back: Header = json.loads(strict_json.dumps({**header, "options": options}))
+    return read_back
 
 
 def progress_path(output: Path) -> Path:
@@ -63,15 +70,16 @@ class Progress:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.saved = SavedRows()
-        self.failed = 0
-        self.outdated = 0
+        self.header: Header = {}
+        """The file's own, and after `begin` this batch's."""
+        self.revisions: dict[str, str] = {}
+        """Those of the model and the data set that the saved rows came from."""
         try:
             self._file = path.open("a+b", buffering=0)
         except OSError as error:
             raise InvalidRequest(f"Cannot write in {path.parent}: {error.strerror}.") from None
         self._synced = time.monotonic()
         self._holds_rows = True
-        self._header = b""
 
     def __enter__(self) -> Self:
         if sys.platform != "win32":
@@ -85,6 +93,12 @@ class Progress:
             except OSError:
                 pass  # Some network volumes have no locks.
         self._holds_rows = self.path.stat().st_size > 0
+        with self.path.open("rb") as file:
+            # A header that was replaced is struck out, and the last one holds.
+            for _, record in _records(file if file.peek(1)[:1] == b"#" else islice(file, 1)):
+                if record.get("format") == _FORMAT:
+                    self.header = record
+        self.revisions = self.header.pop("revisions", {})
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -92,47 +106,48 @@ class Progress:
         if not self._holds_rows:
             self.path.unlink(missing_ok=True)
 
-    def begin(
-        self,
-        digest: str,
-        rows: int,
-        options: dict[str, Any],
-        *,
-        overwrite: bool,
-        outdated: Callable[[Result], bool] = lambda _: False,
-    ) -> None:
-        """Take up the saved rows if they answer this very batch, but for the `outdated` ones."""
-        header = {"format": _FORMAT, "version": _VERSION, "input": digest, "rows": rows}
-        self._header = strict_json.dumps({**header, "options": options}) + b"\n"
+    def begin(self, header: Header, *, overwrite: bool, on_saved: Callable[[Result], None]) -> None:
+        """Take up the saved rows if they answer this very batch."""
         with self.path.open("rb") as file:
-            first = file.readline()
-            mismatch = _mismatch_message(first, json.loads(self._header)) if file.peek(1) else None
+            file.readline()
+            mismatch = _mismatch_message(self.header, header) if file.peek(1) else None
             if mismatch and not overwrite:
                 raise InvalidRequest(f"{self.path} {mismatch} {_START_AGAIN}")
-            if mismatch:
-                return  # They stay until the first new result, in case the engine does not start.
-            for offset, result in _results(file):
-                if outdated(result):
-                    self._strike_out(offset)
-                else:
-                    self._count(result)
-        if not self.saved:
-            self._holds_rows = False
-            self._start_afresh()
-        elif not self._ends_with_line_end():
-            self._write(b"\n")
+            for _, result in () if mismatch else _results(file):
+                if result.index not in self.saved:
+                    self.saved.add(result.index)
+                    on_saved(result)
+        self.header = header
+        if self.saved:
+            self._end_line()
+        else:
+            # Another batch's rows stay until the first new result, in case no engine starts.
+            self._holds_rows, self.revisions = bool(mismatch), {}
 
-    def save(self, results: Iterable[Result]) -> list[Result]:
-        """Append the results, and return those that were not there already."""
-        new = [result for result in results if result.index not in self.saved]
-        records = ({"index": r.index, "failed": r.failed, "result": r.body} for r in new)
+    def record(self, revisions: Mapping[str, str]) -> None:
+        """Note what the next results come from. Refuse what the saved ones did not come from."""
+        if changes := _changes(self.revisions, {**self.revisions, **revisions}, self.revisions):
+            raise InvalidRequest(
+                f"{self.path} holds another model's answers: {changes}. "
+                "Put that one back, or delete the file to start again."
+            )
+        if revisions.keys() - self.revisions.keys():
+            self.revisions |= revisions
+            if self.saved:
+                self.replace_header(self.header)
+
+    def save(self, results: Sequence[Result]) -> None:
+        if not results:
+            return
         if not self.saved:
-            self._start_afresh()
+            self._file.truncate(0)
+            self._write_header()
         self._holds_rows = True
-        self._write(b"".join(strict_json.dumps(record) + b"\n" for record in records))
-        for result in new:
-            self._count(result)
-        return new
+        records = ({"index": r.index, "failed": r.failed, "result": r.body} for r in results)
+        self._write(b"".join(strict_json.dumps(r, spell_infinity=True) + b"\n" for r in records))
+        for result in results:
+            if result.index not in self.saved:
+                self.saved.add(result.index)
 
     def in_order(self, rows: int) -> Iterator[dict[str, Any]]:
         """Yield each row's result once, in input order."""
@@ -156,25 +171,35 @@ class Progress:
     def discard(self) -> None:
         self._holds_rows = False
 
-    def _strike_out(self, offset: int) -> None:
-        """Invalidate a saved line with one byte, so that a crash cannot harm the others."""
+    def strike_out(self, unwanted: Callable[[Result], bool]) -> int:
+        """Discard some results, and return how many."""
+        with self.path.open("rb") as file:
+            return self._strike_out(at for at, result in _results(file) if unwanted(result))
+
+    def replace_header(self, header: Header) -> None:
+        """Append the header, and then discard the first line, which is an earlier one."""
+        self.header = header
+        self._end_line()
+        self._write_header()
+        os.fsync(self._file.fileno())
+        self._strike_out([0])
+
+    def _strike_out(self, offsets: Iterable[int]) -> int:
+        """Invalidate each line with one byte, so that a crash cannot harm the others."""
+        lines = 0
         with self.path.open("r+b") as file:
-            file.seek(offset)
-            file.write(b"#")
-        self.outdated += 1
+            for offset in offsets:
+                file.seek(offset)
+                lines += file.write(b"#")
+        return lines
 
-    def _start_afresh(self) -> None:
-        self._file.truncate(0)
-        self._write(self._header)
+    def _write_header(self) -> None:
+        self._write(strict_json.dumps({**self.header, "revisions": self.revisions}) + b"\n")
 
-    def _count(self, result: Result) -> None:
-        if result.index not in self.saved:
-            self.saved.add(result.index)
-            self.failed += result.failed
-
-    def _ends_with_line_end(self) -> bool:
+    def _end_line(self) -> None:
         self._file.seek(-1, os.SEEK_END)
-        return self._file.read(1) == b"\n"
+        if self._file.read(1) != b"\n":
+            self._write(b"\n")
 
     def _write(self, data: bytes) -> None:
         try:
@@ -187,38 +212,42 @@ class Progress:
             raise ServerError(f"Cannot write {self.path}: {error.strerror}.") from None
 
 
-def _results(file: BinaryIO) -> Iterator[tuple[int, Result]]:
-    """Yield each whole record with its offset. A line that a crash tore is passed over."""
-    offset = file.tell()
-    for line in file:
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            record = json.loads(line)
-            yield offset, Result(int(record["index"]), record["result"], bool(record["failed"]))
+def _records(lines: Iterable[bytes], offset: int = 0) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each whole object with its offset. A line that a crash tore is passed over."""
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            if isinstance(record := json.loads(line), dict):
+                yield offset, record
         offset += len(line)
 
 
-def _mismatch_message(first_line: bytes, wanted: dict[str, Any]) -> str | None:
-    """Say why a file with this first line cannot be resumed, or return None."""
-    try:
-        found = json.loads(first_line)
-    except ValueError:
-        found = None
-    if not isinstance(found, dict) or found.get("format") != _FORMAT:
+def _results(file: BinaryIO) -> Iterator[tuple[int, Result]]:
+    for offset, record in _records(file, file.tell()):
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            yield offset, Result(int(record["index"]), record["result"], bool(record["failed"]))
+
+
+def _mismatch_message(found: Header, wanted: Header) -> str | None:
+    """Say why a file with this header cannot be resumed, or return None."""
+    if not found:
         return "is not a progress file of podllm's."
-    if found.get("version") != _VERSION:
+    if found.get("version") not in range(1, _VERSION + 1):
         return f"has format version {found.get('version')}, which needs a newer podllm."
     then, now = found["options"], wanted["options"]
-    if now.get("encoding") in _ONCE_DETECTED:
-        then.setdefault("encoding", now["encoding"])
-    changes = [
-        f"{name} was {_shown(then, name)} and is now {_shown(now, name)}"
-        for name in sorted(then.keys() | now.keys())
-        if then.get(name) != now.get(name)
-    ]
-    if found["input"] != wanted["input"] or (found["rows"] != wanted["rows"] and not changes):
+    changes = _changes(then, now, then.keys() | now.keys())
+    is_same = all(found[key] == wanted[key] for key in ("version", "input"))
+    if not is_same or (found["rows"] != wanted["rows"] and not changes):
         return "holds answers to a different input. Put the earlier input back to resume."
-    return f"holds answers made with other options: {'; '.join(changes)}." if changes else None
+    return f"holds answers made with other options: {changes}." if changes else None
 
 
-def _shown(options: dict[str, Any], name: str) -> str:
+def _changes(then: Mapping[str, Any], now: Mapping[str, Any], names: Iterable[str]) -> str:
+    return "; ".join(
+        f"{name} was {_shown(then, name)} and is now {_shown(now, name)}"
+        for name in sorted(names)
+        if then.get(name) != now.get(name)
+    )
+
+
+def _shown(options: Mapping[str, Any], name: str) -> str:
     return json.dumps(options[name])[:200] if name in options else "unset"

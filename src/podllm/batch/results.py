@@ -1,12 +1,10 @@
 """A row's result. Its fields are a stored format, described in docs/batch.md."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from podllm.batch.reading.row import Row
-from podllm.batch.reading.template import as_text
-from podllm.client.results import Answer
+from podllm.client.results import Answer, Usage, no_usage
 from podllm.fields.casts import FLAG
 
 _TOKEN_FIELDS = ("token_ids", "logprobs", "top_logprobs")
@@ -22,8 +20,9 @@ class Result:
     body: dict[str, Any]
     """What the output holds for the row."""
     failed: bool
-    tokens: int = 0
-    """Those generated, or embedded."""
+    usage: Usage = field(default_factory=no_usage)
+    """The tokens that it cost, even if it failed."""
+    was_sent: bool = True
 
 
 def to_result(row: Row, job: dict[str, Any], answer: Answer, embeds: bool) -> Result:
@@ -35,8 +34,7 @@ def to_result(row: Row, job: dict[str, Any], answer: Answer, embeds: bool) -> Re
         fields = {"embedding": answer.choices[0]} if embeds else _generated_fields(job, answer)
     metadata = {} if row.metadata == {} else {"metadata": row.metadata}
     body = {"index": row.index, "id": row.id, "input": row.input, **fields, **metadata}
-    tokens = 0 if answer.error else answer.usage["input" if embeds else "output"]
-    return Result(row.position, body, bool(answer.error), tokens)
+    return Result(row.position, body, bool(answer.error), answer.usage, not row.problem)
 
 
 def _generated_fields(job: dict[str, Any], answer: Answer) -> dict[str, Any]:
@@ -66,31 +64,8 @@ def _request_result(row: Row, answer: Answer) -> Result:
         "error": error and {"code": error.type, "message": error.message},
     }
     usage = (body.get("usage") if isinstance(body, dict) else None) or {}
-    tokens = usage.get("completion_tokens") or usage.get("output_tokens") or 0
-    return Result(row.position, line, bool(error), tokens)
-
-
-class OutdatedResults:
-    """Judges saved results, which come nearly in order, against the rows as they are read now."""
-
-    def __init__(self, rows: Iterator[Row]) -> None:
-        self._rows = rows
-        self._passed: dict[int, Row] = {}
-        self._next = 0
-
-    def __call__(self, result: Result) -> bool:
-        while self._next <= result.index and (row := next(self._rows, None)):
-            self._passed[row.position] = row
-            self._next += 1
-        row = self._passed.pop(result.index, None)
-        return row is not None and _is_outdated(result, row)
-
-
-def _is_outdated(result: Result, row: Row) -> bool:
-    """Whether the first release read the row in another way, and so answered something else."""
-    error = as_text((result.body.get("error") or {}).get("message"))
-    if row.is_request:
-        azure_url = as_text(row.fields["route"]).removeprefix("/v1")
-        return azure_url != row.fields["route"] and error.startswith(f'The route "{azure_url}"')
-    refused_tools = bool(row.fields.get("tools")) and "is not for native jobs" in error
-    return refused_tools or as_text(result.body.get("input")) != as_text(row.input)
+    tokens = {
+        "input": usage.get("prompt_tokens") or usage.get("input_tokens") or 0,
+        "output": usage.get("completion_tokens") or usage.get("output_tokens") or 0,
+    }
+    return Result(row.position, line, bool(error), tokens, not row.problem)

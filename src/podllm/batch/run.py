@@ -5,20 +5,22 @@ import hashlib
 import os
 import stat
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
-from podllm.batch.answering import Save, answer_groups, loads_adapter, served_models, unsaved_groups
+from podllm.batch.answering import answer_groups, loads_adapter, served_models, unsaved_groups
 from podllm.batch.counting import describe_tokens
 from podllm.batch.display import Display, say, show
-from podllm.batch.options import BatchOptions, deciding_options
+from podllm.batch.failures import Tally, Trial
+from podllm.batch.identity import deciding_options, pinned, revisions_of
+from podllm.batch.migration import migrate
+from podllm.batch.options import BatchOptions
 from podllm.batch.output import check_output, copy_access, is_table, write_output
 from podllm.batch.preview import describe_example, describe_options
-from podllm.batch.progress import Progress, SavedRows, progress_path
+from podllm.batch.progress import Progress, new_header, progress_path
 from podllm.batch.ray.pipeline import answer_on_ray
 from podllm.batch.reading.data_set import DataSet, Survey
 from podllm.batch.reading.published import HUB
-from podllm.batch.results import OutdatedResults
+from podllm.batch.results import Result
 from podllm.batch.retry import failed_rows
 from podllm.client import Connection, LocalEngine, connect
 from podllm.errors import InvalidRequest, PodllmError, ServerError
@@ -67,57 +69,68 @@ def _dry_run(options: BatchOptions) -> int:
 
 
 def _run(options: BatchOptions, output: Path, progress: Progress) -> int:
-    if not (data := _open_data(options)):
+    key = f"data set {options.inputs[0]}"
+    if not (data := _open_data(options, progress.revisions.get(key))):
         return ALL_ANSWERED
     survey, lines = _survey(options, data)
     say("\n".join(lines))
     options = options.for_media(-(-survey.media_bytes // survey.rows))
 
-    served_model = asyncio.run(_check_endpoint(options)) if options.endpoint else None
-    decided = deciding_options(options, served_model)
-    if options.retry_failed:
-        with output.open("rb") as file:
-            decided["retry_failed"] = hashlib.file_digest(file, "sha256").hexdigest()
-    outdated = OutdatedResults(data.rows())
-    progress.begin(
-        survey.digest, survey.rows, decided, overwrite=options.overwrite, outdated=outdated
-    )
-    if resumed := len(progress.saved):
-        say(f"Resuming: {resumed:,} rows are saved in {progress.path}.")
-    if progress.outdated:
-        say(f"Saved rows that are read differently now, and are done again: {progress.outdated:,}.")
-
-    with Display(survey.rows, resumed) as display:
-        if resumed < survey.rows:
-            _answer(
-                options,
-                data,
-                progress.saved,
-                on_ready=display.start,
-                save=lambda results: display.advance(progress.save(results)),
-            )
+    served = asyncio.run(_check_endpoint(options)) if options.endpoint else {}
+    tally = _resume(options, data, survey, progress, next(iter(served), None))
+    progress.record({key: data.commit} if data.commit else {})
+    progress.record(_served_revisions(options, served))
+    with Display(survey.rows, len(progress.saved), tally, embeds=options.embed) as display:
+        if len(progress.saved) < survey.rows:
+            _answer(pinned(options, progress.revisions), data, survey.rows, progress, display)
     write_output(
         output, lambda: progress.in_order(survey.rows), options.layout, mending=options.retry_failed
     )
     progress.discard()
-    _print_summary(_summary(options, survey, progress, display))
-    return SOME_FAILED if progress.failed else ALL_ANSWERED
+    _print_summary(_summary(options, survey, tally, display))
+    return SOME_FAILED if tally.counts["failed"] else ALL_ANSWERED
 
 
-def _open_data(options: BatchOptions) -> DataSet | None:
+def _resume(
+    options: BatchOptions, data: DataSet, survey: Survey, progress: Progress, model: str | None
+) -> Tally:
+    """Take up the saved rows, and return their tally."""
+    decided = deciding_options(options, model)
+    if options.retry_failed and options.output:
+        with options.output.open("rb") as file:
+            decided["retry_failed"] = hashlib.file_digest(file, "sha256").hexdigest()
+    header, tally, outdated = new_header(survey.digest, survey.rows, decided), Tally(), 0
+    if progress.header.get("version") == 1:
+        outdated = migrate(progress, header, options.inputs, _own_files(options), data.rows())
+    progress.begin(header, overwrite=options.overwrite, on_saved=tally.add)
+    if progress.saved:
+        say(f"Resuming: {len(progress.saved):,} rows are saved in {progress.path}.")
+    if outdated:
+        say(
+            f"Saved rows that failed or are read differently now, and are done again: {outdated:,}."
+        )
+    return tally
+
+
+def _own_files(options: BatchOptions) -> set[Path]:
+    output = options.output
+    return {output.resolve(), progress_path(output).resolve()} if output else set()
+
+
+def _open_data(options: BatchOptions, commit: str | None = None) -> DataSet | None:
     """Open the input. Return None where `--retry-failed` finds nothing to retry."""
     output = options.output
-    own_files = {output.resolve(), progress_path(output).resolve()} if output else set()
     if options.inputs[0].startswith(HUB):
         options.config.export()  # For the hub's client.
     data = DataSet(
         options.inputs,
         options.reader,
-        own_files,
+        _own_files(options),
         options.encoding,
         options.limit,
         split=options.split,
         subset=options.subset,
+        commit=commit,
     )
     if output and options.retry_failed:
         data.only = failed_rows(output, data.rows(), options.layout)
@@ -154,25 +167,32 @@ def _print_summary(summary: str) -> None:
 
 
 def _answer(
-    options: BatchOptions,
-    data: DataSet,
-    saved: SavedRows,
-    on_ready: Callable[[float], None],
-    save: Save,
+    options: BatchOptions, data: DataSet, rows: int, progress: Progress, display: Display
 ) -> None:
+    trial = Trial(progress.saved, rows, keep_going=options.keep_going)
+
+    def save(results: list[Result]) -> None:
+        new = [result for result in results if result.index not in progress.saved]
+        progress.save(trial.admit(new))
+        display.advance(new)
+        trial.check(display.describe_cost)
+
     async def through(connection: Connection) -> None:
-        groups = unsaved_groups(data.rows(), saved, options.batch_size)
+        groups = unsaved_groups(data.rows(), progress.saved, options.batch_size)
         async with connection:
-            on_ready(0)
+            display.start(0)
             await answer_groups(connection, groups, options.defaults, options.jobs_at_once, save)
+            if options.endpoint:  # It may have been updated meanwhile.
+                progress.record(_served_revisions(options, await served_models(connection)))
 
     if options.instances:
-        answer_on_ray(options, data, saved, on_ready, save)
+        answer_on_ray(options, data, progress.saved, display.start, progress.record, save)
     elif options.endpoint:
         asyncio.run(through(_connect(options)))
     else:
         say("Loading the model.")
         with LocalEngine(options.engine, options.environ, wrap=options.wrap) as engine:
+            progress.record(revisions_of(engine.paths))
             asyncio.run(through(engine.connect()))
 
 
@@ -181,8 +201,8 @@ def _connect(options: BatchOptions) -> Connection:
     return connect(options.endpoint, options.api_key, options.environ)
 
 
-async def _check_endpoint(options: BatchOptions) -> str | None:
-    """Wait for a worker, and return the name of the model that it serves."""
+async def _check_endpoint(options: BatchOptions) -> dict[str, str]:
+    """Wait for a worker, and return what `served_models` does."""
     async with _connect(options) as connection:
         await connection.check()
         say("Waiting for a worker.")
@@ -190,7 +210,14 @@ async def _check_endpoint(options: BatchOptions) -> str | None:
         name = options.model
         if name and models and name not in models and not await loads_adapter(connection, name):
             raise InvalidRequest(f"The endpoint serves {', '.join(models)}, not {name}.")
-    return models[0] if models else None
+    return models
+
+
+def _served_revisions(options: BatchOptions, models: dict[str, str]) -> dict[str, str]:
+    paths = {"model": next(iter(models.values()), "")}
+    if (adapter := models.get(options.model or "")) != paths["model"]:
+        paths[f"adapter {options.model}"] = adapter or ""
+    return revisions_of({role: path for role, path in paths.items() if path}, here=False)
 
 
 def _how_to_resume(progress: Progress) -> str:
@@ -199,11 +226,12 @@ def _how_to_resume(progress: Progress) -> str:
     return f"{len(progress.saved):,} rows are saved in {progress.path}. The same command resumes."
 
 
-def _summary(options: BatchOptions, survey: Survey, progress: Progress, display: Display) -> str:
-    verb = "Embedded" if options.embed else "Generated"
-    return (
+def _summary(options: BatchOptions, survey: Survey, tally: Tally, display: Display) -> str:
+    failed = tally.counts["failed"]
+    totals = (
         f"Wrote {survey.rows:,} {'retried ' * options.retry_failed}rows to {options.output}: "
-        f"{survey.rows - progress.failed:,} answered, {progress.failed:,} failed. "
-        f"{verb} {display.tokens:,} tokens in {display.seconds:.2f} s "
-        f"({display.tokens_per_second:,.0f} tokens/s)."
+        f"{survey.rows - failed:,} answered, {failed:,} failed. "
     )
+    if flaws := tally.describe("cut off", "empty"):
+        totals += f"Among the answers: {', '.join(flaws)}. "
+    return "\n".join([*tally.commonest_causes(), totals + display.describe_cost()])

@@ -60,6 +60,9 @@ def batch(
     retry_failed: Annotated[
         bool, _switch("--retry-failed", "Redo a finished output's failed rows.")
     ] = False,
+    keep_going: Annotated[
+        bool, _switch("--keep-going", "Go on even if nearly all of the first rows fail.")
+    ] = False,
     encoding: Annotated[
         str | None, _option("The input's encoding, such as cp1252.", "NAME")
     ] = None,

@@ -1,6 +1,7 @@
 """An engine in a child process, behind the usual endpoint on a private socket."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -54,6 +55,8 @@ class LocalEngine:
         self._descendants: list[psutil.Process] = []
         self._folder = socket_folder()
         self.socket_path = os.path.join(self._folder, "api")
+        self.paths: dict[str, str] = {}
+        """Where the model, its tokenizer and its adapters were loaded from."""
         self._child: Future[psutil.Process] = Future()
         self._ready: Future[None] = Future()
         self._ended = threading.Event()
@@ -127,7 +130,8 @@ class LocalEngine:
     def _listen(self, reports: IO[bytes]) -> None:
         with reports:
             for report in reports:
-                if report == b"ready\n":
+                if report.startswith(b"ready "):
+                    self.paths = json.loads(report.removeprefix(b"ready "))
                     with contextlib.suppress(psutil.NoSuchProcess):
                         self._descendants += self._child.result().children(recursive=True)
                     self._ready.set_result(None)

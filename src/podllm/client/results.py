@@ -107,10 +107,11 @@ def read_answers(output: list[Any], rows: int) -> list[Answer]:
 
 
 def _answer(choices: list[dict[str, Any]], usage: Usage | None) -> Answer:
+    usage = usage or choices[0].get("usage") or no_usage()
     for choice in choices:
         if choice["finish_reason"] == "error":
-            return Answer(error=read_error(choice.get("error")))
-    return Answer(choices, usage or choices[0]["usage"])
+            return Answer(usage=usage, error=read_error(choice.get("error")))
+    return Answer(choices, usage)
 
 
 @contextmanager

@@ -86,6 +86,8 @@ class ModelInfo:
     """Whether conversations are rendered in gpt-oss's format, with no chat template."""
     loads_adapters: bool = False
     """Whether the engine looks for adapters that `adapters` lacks, and refuses those it cannot."""
+    paths: Mapping[str, str] = field(default_factory=dict)
+    """Where the `model`, the `tokenizer` and each `adapter NAME` were loaded from."""
 
 
 @dataclass(frozen=True)

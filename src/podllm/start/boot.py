@@ -60,6 +60,7 @@ class Startup:
         with _stop_signals(), self._deadline:
             self._deadline.enter_context(self._clock.deadline(self.settings.startup_timeout))
             with engine.open_engine(self.config, self._clock, host_checked) as loaded:
+                self.engine = loaded
                 self._deadline.enter_context(self._clock.phase("app"))
                 try:
                     yield JobService(loaded, self.settings, self._wrap)

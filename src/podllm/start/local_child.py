@@ -1,9 +1,10 @@
 """The process behind a local Generator; `podllm.client.local` is the other side.
 
 It is given its variables, any wrap, and a socket's path. It writes lines to standard output:
-`ready`, and the error that ended it.
+`ready` with the model's paths, and the error that ended it.
 """
 
+import json
 import logging
 import os
 import sys
@@ -30,7 +31,11 @@ def main() -> None:
         try:
             start = boot.Startup(config, unpack(packed_wrap) if packed_wrap else None)
             address = Address(socket_path=socket_path)
-            boot.serve_http(start, address, lambda _: print("ready", file=reports))
+
+            def report_ready(_url: str) -> None:
+                print("ready", json.dumps(start.engine.model.paths), file=reports)
+
+            boot.serve_http(start, address, report_ready)
         except PodllmError as error:
             print(error.text(), file=reports)
             sys.exit(1)

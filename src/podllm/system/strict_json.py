@@ -13,12 +13,15 @@ MINUS_INFINITY = -9999.0
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
-def dumps(value: Any) -> bytes:
-    """Serialise to UTF-8. Raises `TypeError` for what has no JSON form."""
+def dumps(value: Any, *, spell_infinity: bool = False) -> bytes:
+    """Serialise to UTF-8. Raises `TypeError` for what has no JSON form.
+
+    Infinity is taken for a logprob or, with `spell_infinity`, becomes the text "Infinity".
+    """
     try:
         text = _encode(value)
     except ValueError:
-        text = _encode(_finite(value))
+        text = _encode(_finite(value, spell_infinity))
     try:
         return text.encode()
     except UnicodeEncodeError:
@@ -33,13 +36,14 @@ def dumps_plain(value: Any) -> bytes:
         return dumps(value)
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: Any, spell: bool) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
-        return None if math.isnan(value) else math.copysign(MINUS_INFINITY, value)
+        stand_in = json.dumps(value) if spell else math.copysign(MINUS_INFINITY, value)
+        return None if math.isnan(value) else stand_in
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _finite(item, spell) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [_finite(item, spell) for item in value]
     return value
 
 

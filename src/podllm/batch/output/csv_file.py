@@ -12,8 +12,12 @@ from podllm.batch.reading.template import as_text
 from podllm.system.text import read_lines
 
 _FORMULA_SIGNS = "=+@＝＋－＠-"  # noqa: RUF001
-# Where the list separator is a semicolon, Excel starts a cell there, inside our quotes too.
-_AFTER_A_SEMICOLON = re.compile(f';(?="*[{_FORMULA_SIGNS}])')
+_NEGATIVE_NUMBER = re.compile(r"\s*-\d+(\.\d+)?([eE][-+]?\d+)?\s*")
+# A line of a list, a number or a rule, which calls no function and no program.
+_HARMLESS_LINE = r"-[-\d ](?![^\r\n]*(\w\(|\|))"
+# Where the list separator is a semicolon, Excel does not see our quotes. It then starts a cell at
+# each semicolon and each line end.
+_INNER_CELL = re.compile(f'(;|[\r\n](?!{_HARMLESS_LINE}))(?="*[{_FORMULA_SIGNS}])')
 
 
 def write(file: BinaryIO, lines: Lines, layout: Layout) -> None:
@@ -38,8 +42,8 @@ class _Written(str):
 
 
 def _cell(value: Any) -> str:
-    text = _AFTER_A_SEMICOLON.sub(";'", as_text(value))
-    if type(value) is not str:
+    text = _INNER_CELL.sub(r"\1'", as_text(value))
+    if type(value) is not str or _NEGATIVE_NUMBER.fullmatch(value):
         return text
     runs = text.lstrip().startswith(tuple(_FORMULA_SIGNS)) or text.startswith(("\t", "\r"))
     return f"'{text}" if runs else text

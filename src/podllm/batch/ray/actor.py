@@ -9,14 +9,15 @@ from typing import Any
 
 from podllm.batch.answering import answer_group
 from podllm.batch.display import say
-from podllm.batch.options import ENGINE_OPTIONS, BatchOptions
+from podllm.batch.identity import decides_answers, revisions_of
+from podllm.batch.options import BatchOptions
 from podllm.batch.reading.row import Row
 from podllm.batch.results import Result
 from podllm.client import Connection, LocalEngine
 from podllm.config.aliases import variables
 from podllm.config.known import is_option
 from podllm.config.resolve import LIBRARY_PREFIXES
-from podllm.errors import PodllmError
+from podllm.errors import PodllmError, ServerError
 
 Block = dict[str, Any]
 """One of Ray's rows: a group, its results, or the error that ends the run."""
@@ -50,17 +51,18 @@ class Actor:
         began = time.monotonic()
         try:
             rows = [row for content in block["content"] for row in unpack(content)]
-            return pack((await self._answer(rows), time.monotonic() - began))
+            return pack((*await self._answer(rows), time.monotonic() - began))
         except PodllmError as error:
             return pack(error)
 
-    async def _answer(self, rows: list[Row]) -> list[Result]:
+    async def _answer(self, rows: list[Row]) -> tuple[list[Result], dict[str, str]]:
+        """Return the results, and the revisions of the model that gave them."""
         while not self._failure:
-            connection = self._connection
+            connection, revisions = self._connection, self._revisions
             self._under_way[connection] += 1
             try:
-                return await answer_group(connection, rows, self._options.defaults)
-            except PodllmError as error:
+                return await answer_group(connection, rows, self._options.defaults), revisions
+            except ServerError as error:
                 # Every group under way fails with its engine. The first to notice acts.
                 if connection is self._connection and not self._failure:
                     self._replace_engine(error)
@@ -85,6 +87,7 @@ class Actor:
             options = self._options
             self._engine = LocalEngine(options.engine, _environment(options), wrap=options.wrap)
             self._connection = self._engine.connect()
+            self._revisions = revisions_of(self._engine.paths)
         except PodllmError as error:
             self._failure = error
 
@@ -101,5 +104,9 @@ def for_actors(options: BatchOptions) -> BatchOptions:
 
 def _environment(options: BatchOptions) -> dict[str, str]:
     """Merge the node's variables over the command's, except those that decide the answers."""
-    deciding = {variable for name in ENGINE_OPTIONS for variable in variables(name)}
-    return options.environ | {k: v for k, v in os.environ.items() if k not in deciding}
+    return options.environ | {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("VLLM_EXTRA_ARGS", "VLLM_CONFIG_FILE")
+        and not (is_option(name) and decides_answers(name.lower()))
+    }

@@ -34,9 +34,13 @@ def answer_on_ray(
     data: DataSet,
     saved: SavedRows,
     on_ready: Callable[[float], None],
+    record: Callable[[dict[str, str]], None],
     save: Save,
 ) -> None:
-    """Answer the unsaved rows. `on_ready` is told how many seconds ago the answering began."""
+    """Answer the unsaved rows. `on_ready` is told how many seconds ago the answering began.
+
+    `record` is told each group's model, since the nodes' copies may differ.
+    """
     options.config.findings.raise_errors()  # No actor would see a misspelt variable.
     # With auto-connect, a thread of Ray's that outlives the shutdown starts a new Ray.
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_AUTO_CONNECT="0")
@@ -56,9 +60,10 @@ def answer_on_ray(
         ) from None
     try:
         with closing(_answers(ray, options, data, saved)) as answers:
-            for number, (results, seconds) in enumerate(answers):
+            for number, (results, revisions, seconds) in enumerate(answers):
                 if number == 0:
                     on_ready(seconds)
+                record(revisions)
                 save(results)
     except ray.exceptions.RayError as error:
         raise ServerError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from None
@@ -84,7 +89,7 @@ def check_address(address: str) -> None:
 def _answers(
     ray: Any, options: BatchOptions, data: DataSet, saved: SavedRows
 ) -> Generator[Any, None, None]:
-    """Yield each group's results with their seconds. Closing this stops the pipeline."""
+    """Yield each group's results, model and seconds. Closing this stops the pipeline."""
     node = ray.get_runtime_context().get_node_id()
     here = {"num_cpus": 0, "label_selector": {"ray.io/node-id": node}}
     _configure(ray.data.DataContext.get_current())

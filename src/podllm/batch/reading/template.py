@@ -46,4 +46,4 @@ class Template:
 def as_text(cell: Any) -> str:
     if cell is None or cell != cell:  # pandas writes an empty cell as NaN.
         return ""
-    return cell if isinstance(cell, str) else strict_json.dumps(cell).decode()
+    return cell if isinstance(cell, str) else strict_json.dumps(cell, spell_infinity=True).decode()

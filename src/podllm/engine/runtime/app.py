@@ -124,6 +124,8 @@ def describe_model(llm: SharedLLM, app: Any, options: EngineOptions) -> ModelInf
         output_cap=chat and chat.override_max_tokens,
         steps_may_merge=not (reasons or renderer.use_harmony),
         routes=_offered_routes(app),
+        paths={"model": config.model, "tokenizer": config.tokenizer}
+        | {f"adapter {one.name}": one.path for one in args.lora_modules or ()},
         uses_harmony=renderer.use_harmony,
         tool_types=(
             *ModelInfo.tool_types,
