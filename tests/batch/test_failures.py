@@ -42,7 +42,9 @@ def test_cut_off_and_empty_answers_are_counted_in_both_forms_of_result():
     tally.add(Result(0, {"response": {"body": {"choices": choices}}}, False))
     for text, reason in [("a", "length"), (" \n", "stop"), ("", "tool_calls"), ("a", "stop")]:
         tally.add(answered(0, text, reason))
-    assert tally.counts == {"failed": 0, "cut off": 2, "empty": 2}
+    for body in ({"stop_reason": "max_tokens"}, {"status": "incomplete"}, {"status": "completed"}):
+        tally.add(Result(0, {"response": {"body": body}}, False))
+    assert tally.counts == {"failed": 0, "cut off": 4, "empty": 2}
 
 
 def test_nine_in_ten_of_the_first_rows_of_a_run_stop_it():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from podllm.batch.identity import deciding_options
+from podllm.batch.identity import deciding_options, revisions_of
 from podllm.batch.job_defaults import JobDefaults
 from podllm.batch.options import read_options
 from podllm.batch.preview import describe_options
@@ -134,7 +134,7 @@ def test_only_what_decides_the_answers_is_recorded_wherever_it_was_set():
     [
         *("use_minference", "minference_density", "load_format", "mm_processor_kwargs"),
         *("structured_outputs_config", "disable_sliding_window", "lora_sources", "logprobs_mode"),
-        *("logits_processors", "an_option_of_a_later_vllm"),
+        *("logits_processors", "trust_remote_code", "an_option_of_a_later_vllm"),
     ],
 )
 def test_an_engine_option_is_recorded_unless_it_is_known_to_be_harmless(name):
@@ -145,6 +145,14 @@ def test_secrets_speed_options_and_other_programs_variables_are_not_recorded():
     flags = "--tensor-parallel-size 2 --gpu-memory-utilization 0.5 --enforce-eager --keep-going"
     variables = {"HF_TOKEN": "t", "VLLM_API_KEY": "k", "EDITOR": "vi", "LOG_LEVEL": "INFO"}
     assert deciding_options(options(flags, **variables), None) == {}
+
+
+def test_a_model_in_one_file_is_known_by_its_content(tmp_path):
+    found = []
+    for name, content in [("a.gguf", b"old"), ("b.gguf", b"old"), ("a.gguf", b"new")]:
+        (tmp_path / name).write_bytes(content)
+        found.append(revisions_of({"model": str(tmp_path / name)}))
+    assert found[0] == found[1] != found[2]
 
 
 def test_each_engine_gets_the_gpus_that_its_parallel_sizes_need():

@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 
-from tests.batch.harness import SOME_SAVED, Batch, engines, generated_tokens
+from tests.batch.harness import SOME_SAVED, Batch, batch_of, engines, generated_tokens
 from tests.models.samples import SMALL, write_files
 from tests.support.fake_engine import counted
 from tests.support.hub import Hub, safetensors
@@ -105,6 +105,27 @@ def test_a_resume_uses_its_commit_after_the_branch_has_moved(batch, hub, tmp_pat
     assert [path.name for path in tmp_path.glob("another machine/*/snapshots/*")] == [commit]
 
 
+@pytest.mark.long
+def test_a_data_sets_commit_holds_until_another_batch_overwrites_it(tmp_path, hub, fake_server):
+    def publish(prompts):
+        lines = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
+        hub.publish("datasets/org/rows", {"test.jsonl": lines.encode()})
+
+    flags = ("--endpoint", fake_server.url, "--window", 8, "--batch-size", 2, "--overwrite")
+    batch = batch_of("hf://datasets/org/rows", tmp_path, *flags)
+    variables = hub.environment | {"HF_HOME": tmp_path / "cache"}
+    publish(PROMPTS)
+    interrupt(batch, "--max-tokens", TOKENS, **variables)
+    publish(["New"])
+    saved = batch.progress.read_bytes()
+    assert "Resuming" in batch.run("--max-tokens", TOKENS, **variables)
+    assert [result["input"] for result in batch.results()] == PROMPTS
+    batch.progress.write_bytes(saved)
+    batch.run("--max-tokens", 1, **variables)
+    assert [result["input"] for result in batch.results()] == ["New"]
+
+
+@pytest.mark.long
 def test_a_resume_stops_if_a_folders_weights_have_changed(batch, tmp_path):
     variables = {"FAKE_FETCH": 1, "MODEL_NAME": write_files(tmp_path / "model", model(b"old"))}
     interrupt(batch, **variables)
@@ -116,6 +137,7 @@ def test_a_resume_stops_if_a_folders_weights_have_changed(batch, tmp_path):
     assert "Resuming" in batch.run(**variables)
 
 
+@pytest.mark.long
 def test_a_resume_stops_if_the_endpoint_has_another_commit(batch, hub):
     old = hub.publish("Org/Model", model(b"old"))
     with serve(FAKE, **hub.variables) as server:
@@ -151,6 +173,36 @@ def test_rows_that_the_first_release_misread_are_done_again(tmp_path):
     assert kept == [True, False, False, False, False, True]
     assert [result["usage"]["input"] for result in native[1:5]] == [3, 3, 1, 3]
     assert (request["error"], len(turns["turn_outputs"][0])) == (None, 2)
+
+
+def written_by_the_release(name, source, folder, *flags):
+    shutil.copytree(ROOT / "tests/batch/fixtures" / name, folder, dirs_exist_ok=True)
+    return batch_of(source, folder, "--model", "fake", "--max-tokens", 2, *flags)
+
+
+def test_the_last_release_of_version_1_is_migrated_once(tmp_path):
+    """It took README.txt for data, continued questions as text, and did not record MInference."""
+    flags = ("--dtype", "float32", "--default-system-prompt", "Hello", "--use-minference")
+    batch = written_by_the_release("version_1_released", "in", tmp_path, *flags)
+    assert "done again: 4" in batch.run(expect=2, FAKE_LOAD_ERROR="Not now.")
+    assert "minference" in batch.run("--minference-density", 0.5, expect=2).splitlines()[-1]
+    log = batch.run()
+    assert ("done again" in log, generated_tokens(log)) == (False, 3 * 2)
+    assert [result.get("error") for result in batch.results()] == [None] * 7
+
+
+@pytest.mark.long
+def test_a_table_that_is_refused_now_resumes_once_it_is_mended(tmp_path):
+    batch = written_by_the_release("version_1_table", "rows.csv", tmp_path)
+    table, before = tmp_path / "rows.csv", batch.progress.read_bytes()
+    mended = table.read_text().replace("three", "three,c")
+    assert "the header has 3 cells" in batch.run(expect=2)
+    table.write_text(mended.replace("o", "0", 3).replace("pr0mpt", "prompt"))
+    assert "a different input" in batch.run(expect=2)
+    assert batch.progress.read_bytes() == before
+    table.write_text(mended)
+    assert generated_tokens(batch.run()) == 2
+    assert [result["metadata"]["label"] for result in batch.results()] == [*"abcd"]
 
 
 def test_a_changed_input_or_option_is_not_mixed_in(version_1):

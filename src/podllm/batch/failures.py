@@ -97,6 +97,8 @@ def _samples(body: dict[str, Any]) -> list[tuple[Any, Any]]:
         choices = answer.get("choices") or ()
         said = [one.get("text", (one.get("message") or {}).get("content")) for one in choices]
         reasons = [one.get("finish_reason") for one in choices]
+        if answer.get("stop_reason") == "max_tokens" or answer.get("status") == "incomplete":
+            return [(None, "length")]  # From /v1/messages or /v1/responses.
     else:
         return []
     return [

@@ -29,7 +29,7 @@ _CHANGES_NO_ANSWER = re.compile(
             r"disable_custom_all_reduce|skip_mm_profiling|renderer_num_workers",
             # Where files are, and who may do what.
             r"model_base_path|baked_model_path|download_dir|refresh_model|vllm_config_file",
-            r"model_loader_extra_config|hf_token|.*api_key|trust_remote_code|allowed_.*",
+            r"model_loader_extra_config|hf_token|.*api_key|allowed_.*",
             r"max_(.*_bytes|sequences_per_job|logprobs|lora_rank)|served_model_name",
             # Logs, streams and the job loop.
             r"(.*_)?log(ging)?_.*|.*(metrics|trace).*|use_tqdm_on_load|on_startup_error",
@@ -82,13 +82,13 @@ def deciding_options(options: BatchOptions, served_model: str | None) -> dict[st
 
 
 def revisions_of(paths: Mapping[str, str], *, here: bool = True) -> dict[str, str]:
-    """Identify what an engine has loaded: `OWNER/NAME@COMMIT`, a folder's digest, or its path."""
+    """Identify what an engine has loaded: `OWNER/NAME@COMMIT`, its files' digest, or its path."""
 
     @cache
     def identify(path: str) -> str:
         if snapshot := _SNAPSHOT.fullmatch(path):
             return f"{snapshot[1].replace('--', '/').lower()}@{snapshot[2]}"
-        return _folder_digest(Path(path)) if here and os.path.isdir(path) else path
+        return _files_digest(Path(path)) if here and os.path.exists(path) else path
 
     return {role: identify(path) for role, path in paths.items()}
 
@@ -107,10 +107,11 @@ def pinned(options: BatchOptions, revisions: Mapping[str, str]) -> BatchOptions:
     return replace(options, engine=others | pins)
 
 
-def _folder_digest(folder: Path) -> str:
+def _files_digest(model: Path) -> str:
     """Hash evenly spaced pieces of a model's files. All of them would take minutes to read."""
     digest = hashlib.sha256()
-    for name in sorted(list_folder(folder)):
+    folder = model if model.is_dir() else model.parent
+    for name in sorted(list_folder(folder)) if model.is_dir() else [model.name]:
         if name.endswith(_MODEL_FILES) and not name.startswith((".", "checkpoint-")):
             size = (folder / name).stat().st_size
             digest.update(b"%d" % size)

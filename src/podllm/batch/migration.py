@@ -1,12 +1,13 @@
 """Turns a progress file of version 1 into one of version 2. No other file comes here."""
 
 import hashlib
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
 from podllm.batch.progress import Header, Progress
-from podllm.batch.reading.records import JOB_OPTIONS, Row
+from podllm.batch.reading.folders import TABLES, file_digest
+from podllm.batch.reading.row import JOB_OPTIONS, Row
 from podllm.batch.reading.template import as_text
 from podllm.batch.results import Result
 from podllm.jobs.sampling import SAMPLING_NAMES
@@ -30,14 +31,16 @@ def migrate(
     now: Header,
     inputs: list[str],
     own_files: Container[Path],
-    rows: Iterator[Row],
+    rows: Callable[[], Iterator[Row]],
 ) -> int:
     """Discard the results that the rows would not get now, and return how many that were.
 
     The file of another batch keeps its results, and a header that shows the difference.
     """
-    then = progress.header
-    if len(inputs) > 1 or then["input"] != _digest(Path(inputs[0]), own_files):
+    then, source = progress.header, Path(inputs[0])
+    # A table that is refused now has to be mended, and its results hold all of its cells.
+    is_edited = then["input"] != _digest(source, own_files)
+    if len(inputs) > 1 or (is_edited and source.suffix.lower() not in TABLES):
         return 0
     options = {k: v for k, v in now["options"].items() if k not in _ALWAYS_RECORDED}
     if now["options"].get("apply_chat_template") is False:  # It was the default.
@@ -45,9 +48,14 @@ def migrate(
     if (options := options | then["options"]) != now["options"]:
         progress.header = now | {"options": options}
         return 0
-    discarded = progress.strike_out(_Outdated(rows, options))
+    outdated = _Outdated(rows(), options, is_edited)
+    verdicts = {offset: outdated(result) for offset, result in progress.results()}
+    discarded = [offset for offset, is_outdated in verdicts.items() if is_outdated]
+    if is_edited and 2 * len(discarded) > len(verdicts):
+        return 0
+    progress.strike_out(discarded)
     progress.replace_header(now)
-    return discarded
+    return len(discarded)
 
 
 def _digest(source: Path, own_files: Container[Path]) -> str:
@@ -57,18 +65,14 @@ def _digest(source: Path, own_files: Container[Path]) -> str:
         is_data = path.is_file() and path.suffix.lower() in _EXTENSIONS
         if is_data and path.resolve() not in own_files and not path.name.startswith((".", "~$")):
             paths.append(path)
-    whole = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            whole.update(hashlib.file_digest(file, "sha256").digest())
-    return whole.hexdigest()
+    return hashlib.sha256(b"".join(map(file_digest, paths))).hexdigest()
 
 
 class _Outdated:
     """Judges saved results, which come nearly in order, against the rows as they are read now."""
 
-    def __init__(self, rows: Iterator[Row], options: dict[str, Any]) -> None:
-        self._rows, self._options = rows, options
+    def __init__(self, rows: Iterator[Row], options: dict[str, Any], is_edited: bool) -> None:
+        self._rows, self._options, self._is_edited = rows, options, is_edited
         self._passed: dict[int, Row] = {}
         self._next = 0
 
@@ -78,6 +82,9 @@ class _Outdated:
             self._next += 1
         row = self._passed.pop(result.index, None)
         if row is None or result.failed:  # Much that failed then can be answered now.
+            return True
+        kept = result.body.get("id"), result.body.get("metadata", {})
+        if self._is_edited and kept != (row.id, row.metadata):
             return True
         # A question was a text to continue, and is a user's turn now.
         is_turn_now = row.is_question and "apply_chat_template" not in self._options | row.fields

@@ -171,10 +171,10 @@ class Progress:
     def discard(self) -> None:
         self._holds_rows = False
 
-    def strike_out(self, unwanted: Callable[[Result], bool]) -> int:
-        """Discard some results, and return how many."""
+    def results(self) -> Iterator[tuple[int, Result]]:
+        """Yield each result with the offset of its line."""
         with self.path.open("rb") as file:
-            return self._strike_out(at for at, result in _results(file) if unwanted(result))
+            yield from _results(file)
 
     def replace_header(self, header: Header) -> None:
         """Append the header, and then discard the first line, which is an earlier one."""
@@ -182,16 +182,14 @@ class Progress:
         self._end_line()
         self._write_header()
         os.fsync(self._file.fileno())
-        self._strike_out([0])
+        self.strike_out([0])
 
-    def _strike_out(self, offsets: Iterable[int]) -> int:
+    def strike_out(self, offsets: Iterable[int]) -> None:
         """Invalidate each line with one byte, so that a crash cannot harm the others."""
-        lines = 0
         with self.path.open("r+b") as file:
             for offset in offsets:
                 file.seek(offset)
-                lines += file.write(b"#")
-        return lines
+                file.write(b"#")
 
     def _write_header(self) -> None:
         self._write(strict_json.dumps({**self.header, "revisions": self.revisions}) + b"\n")

@@ -70,7 +70,8 @@ def _dry_run(options: BatchOptions) -> int:
 
 def _run(options: BatchOptions, output: Path, progress: Progress) -> int:
     key = f"data set {options.inputs[0]}"
-    if not (data := _open_data(options, progress.revisions.get(key))):
+    commit = None if _starts_again(options, progress) else progress.revisions.get(key)
+    if not (data := _open_data(options, commit)):
         return ALL_ANSWERED
     survey, lines = _survey(options, data)
     say("\n".join(lines))
@@ -91,6 +92,13 @@ def _run(options: BatchOptions, output: Path, progress: Progress) -> int:
     return SOME_FAILED if tally.counts["failed"] else ALL_ANSWERED
 
 
+def _starts_again(options: BatchOptions, progress: Progress) -> bool:
+    """Whether `--overwrite` will replace progress that was made with other options."""
+    then = progress.header.get("options", {})
+    now = new_header("", 0, deciding_options(options, then.get("model")))["options"]
+    return options.overwrite and now != then
+
+
 def _resume(
     options: BatchOptions, data: DataSet, survey: Survey, progress: Progress, model: str | None
 ) -> Tally:
@@ -101,7 +109,7 @@ def _resume(
             decided["retry_failed"] = hashlib.file_digest(file, "sha256").hexdigest()
     header, tally, outdated = new_header(survey.digest, survey.rows, decided), Tally(), 0
     if progress.header.get("version") == 1:
-        outdated = migrate(progress, header, options.inputs, _own_files(options), data.rows())
+        outdated = migrate(progress, header, options.inputs, _own_files(options), data.rows)
     progress.begin(header, overwrite=options.overwrite, on_saved=tally.add)
     if progress.saved:
         say(f"Resuming: {len(progress.saved):,} rows are saved in {progress.path}.")

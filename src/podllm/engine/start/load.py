@@ -32,8 +32,8 @@ from podllm.engine.runtime.vllm_engine import VllmEngine
 from podllm.engine.start import caches, cpu_fork
 from podllm.engine.start.clock import StartupClock
 from podllm.engine.start.failures import start_failure
-from podllm.engine.start.options.footprint import Footprint
 from podllm.engine.start.options.defaults import usage_context
+from podllm.engine.start.options.footprint import Footprint
 from podllm.engine.start.options.parser import cli_args
 from podllm.engine.start.options.startup_profile import chooses_graph_sizes, thin_out_graphs
 from podllm.engine.start.start_method import StartMethod
