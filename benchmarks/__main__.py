@@ -95,6 +95,7 @@ def main(words: list[str]) -> None:
     if choices := [word for word in words if word != "--update-docs"]:
         command.append(f"ARGS={shlex.join(choices)}")
 
+    shortfalls = []
     with tempfile.TemporaryDirectory() as scratch:
         conditions = Conditions(fetch_model(model_name, Path(scratch)), options, arguments.scale)
         for name in arguments.parts:
@@ -106,7 +107,9 @@ def main(words: list[str]) -> None:
                 continue
             rounds = arguments.rounds or part.rounds
             with closing(part):
-                figures = part.report(take_turns(chosen, conditions, rounds), folder)
+                results = take_turns(chosen, conditions, rounds)
+            figures = part.report(results, folder)
+            shortfalls += part.shortfalls(results)
             sample = f"Median of {rounds} rounds" if rounds > 1 else "One round"
             setting = f"{describe_machine(gpus)}; dtype {options['dtype']}"
             text = f"{figures}\n\n{sample} of `{shlex.join(command)}`: {setting}."
@@ -115,6 +118,8 @@ def main(words: list[str]) -> None:
                 PAGE.write_text(replace_section(PAGE.read_text(), name, text))
             else:
                 (folder / f"{name}.md").write_text(text + "\n")
+    if shortfalls and arguments.scale >= 1:
+        sys.exit("\n".join(shortfalls))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from dataclasses import asdict
 from multiprocessing.connection import Client, Connection, Listener
 
 from benchmarks.conditions import HANG_TIMEOUT_S, Conditions
+from benchmarks.contenders.engine_facts import Facts, require_same_engine
 from benchmarks.loads import OFFLINE, OFFLINE_WARM_UP, Figures, Generate, time_offline_load
 from tests.support.process import Process
 
@@ -23,6 +24,7 @@ class Programs:
 
     def __init__(self) -> None:
         self._running: dict[str, tuple[Process, Connection]] = {}
+        self._facts: Facts = {}
         self._stack = ExitStack()
 
     def measure(self, name: str, contender: str, conditions: Conditions) -> Figures:
@@ -39,20 +41,24 @@ class Programs:
 
     def close(self) -> None:
         self._running.clear()
+        self._facts = {}
         self._stack.close()
 
     def _start(self, name: str, conditions: Conditions) -> tuple[Process, Connection]:
         address = f"{self._stack.enter_context(tempfile.TemporaryDirectory())}/loads"
         program = Process("-m", f"{__package__}.{name}", json.dumps(asdict(conditions)), address)
         self._stack.enter_context(program).wait_for(_READY, HANG_TIMEOUT_S)
-        return program, self._stack.enter_context(Client(address))
+        connection = self._stack.enter_context(Client(address))
+        earlier, self._facts = self._facts, connection.recv()
+        require_same_engine(earlier, self._facts)
+        return program, connection
 
 
 def given_conditions() -> Conditions:
     return Conditions(**json.loads(sys.argv[1]))
 
 
-def serve_loads(contenders: Mapping[str, Generate]) -> None:
+def serve_loads(contenders: Mapping[str, Generate], facts: Facts) -> None:
     """Warm each contender up, and then answer each one's name with its figures."""
     scale = given_conditions().scale
     for generate in contenders.values():
@@ -60,5 +66,6 @@ def serve_loads(contenders: Mapping[str, Generate]) -> None:
     with Listener(sys.argv[2]) as listener, suppress(EOFError):
         print(_READY, flush=True)
         caller = listener.accept()
+        caller.send(facts)
         while True:
             caller.send(time_offline_load(contenders[caller.recv()], OFFLINE.scaled(scale)))

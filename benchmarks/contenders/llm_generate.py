@@ -3,6 +3,7 @@
 from vllm import LLM, EngineArgs, SamplingParams
 
 from benchmarks.contenders.engine_arguments import engine_arguments
+from benchmarks.contenders.engine_facts import facts_of
 from benchmarks.contenders.live_programs import given_conditions, serve_loads
 
 
@@ -13,7 +14,7 @@ def main() -> None:
         results = llm.generate(prompts, SamplingParams(**sampling), use_tqdm=False)
         return sum(len(result.outputs[0].token_ids) for result in results)
 
-    serve_loads({"llm": generate})
+    serve_loads({"llm": generate}, facts_of(llm.llm_engine.vllm_config))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 import json
 import tempfile
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from benchmarks.conditions import Conditions
+from benchmarks.contenders import engine_facts
 from benchmarks.contenders.live_programs import given_conditions, serve_loads
 from podllm import Generator
 from podllm.batch.options import read_options
@@ -27,7 +29,8 @@ def batch(conditions: Conditions, prompts: list[str], sampling: dict[str, Any]) 
 
 def main() -> None:
     conditions = given_conditions()
-    engine = LocalEngine({"model_name": conditions.model, **conditions.options})
+    with patch("podllm.client.local.CHILD_COMMAND", ("-m", engine_facts.__name__)):
+        engine = LocalEngine({"model_name": conditions.model, **conditions.options})
     with (
         patch("podllm.client.generator.LocalEngine", return_value=engine),
         patch("podllm.batch.run.LocalEngine", return_value=nullcontext(engine)),
@@ -37,7 +40,8 @@ def main() -> None:
         def generate(prompts: list[str], sampling: dict[str, Any]) -> int:
             return sum(len(samples[0].token_ids) for samples in llm.generate(prompts, **sampling))
 
-        serve_loads({"generator": generate, "batch": lambda *load: batch(conditions, *load)})
+        facts = json.loads(engine_facts.facts_file(engine.socket_path).read_text())
+        serve_loads({"generator": generate, "batch": partial(batch, conditions)}, facts)
 
 
 if __name__ == "__main__":

@@ -18,3 +18,5 @@ class Part:
     rounds: int
     close: Callable[[], None] = lambda: None
     """Ends the processes that the contenders have kept from round to round."""
+    shortfalls: Callable[[Results], list[str]] = lambda _: []
+    """Names each figure that misses what it must reach."""

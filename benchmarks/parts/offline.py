@@ -8,6 +8,7 @@ from benchmarks.parts import Part
 from benchmarks.report import ABSENT, Results, number, ratio, table, times
 
 LABELS = {"generator": "`Generator.generate`", "batch": "`podllm batch`"}
+LEAST_RATIO = 0.93
 
 
 def report(results: Results, _pictures: Path) -> str:
@@ -17,6 +18,15 @@ def report(results: Results, _pictures: Path) -> str:
         share = ratio(speeds.get(name), speeds.get("llm"))
         rows.append([label, number(speeds.get(name)), times(share)])
     return table(["", "tokens a second", "ratio"], rows)
+
+
+def shortfalls(results: Results) -> list[str]:
+    speeds = {name: figures["tokens_per_s"] for name, figures in results.items()}
+    return [
+        f"{label} does {share:.3f} of `LLM.generate`, and must do {LEAST_RATIO}."
+        for name, label in LABELS.items()
+        if (share := ratio(speeds.get(name), speeds.get("llm"))) and share < LEAST_RATIO
+    ]
 
 
 _PROGRAMS = Programs()
@@ -29,4 +39,5 @@ PART = Part(
     report,
     rounds=3,
     close=_PROGRAMS.close,
+    shortfalls=shortfalls,
 )

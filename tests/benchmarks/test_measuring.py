@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks.__main__ import read_arguments
 from benchmarks.conditions import ROUND_TRIP_S, Conditions
+from benchmarks.contenders.engine_facts import require_same_engine
 from benchmarks.loads import STREAMED, Answer, Load, Outcome, run_serving_loads
 from benchmarks.parts import worker
 from benchmarks.queued_worker import queued_worker
@@ -53,6 +54,13 @@ def test_every_contender_gets_the_same_requests_and_engine_options():
         "ENFORCE_EAGER": "true",
         "ENABLE_PREFIX_CACHING": "False",
     }
+
+
+def test_engines_that_differ_stop_the_run():
+    facts = {"dtype": "half", "max_num_seqs": "256"}
+    require_same_engine(facts, dict(facts))
+    with pytest.raises(RuntimeError, match=r"differ in max_num_seqs \(256, 128\)\."):
+        require_same_engine(facts, facts | {"max_num_seqs": "128"})
 
 
 def test_an_answer_that_lacks_tokens_stops_the_run():

@@ -67,6 +67,12 @@ def test_offline_speeds_are_held_against_llm_generate(tmp_path):
     assert cells(table, "`podllm batch`") == ["700", "0.7x"]
 
 
+def test_an_offline_speed_below_the_target_is_a_shortfall():
+    speeds = {"llm": 1000, "generator": 930, "batch": 929}
+    (shortfall,) = offline.shortfalls({name: {"tokens_per_s": s} for name, s in speeds.items()})
+    assert shortfall.startswith("`podllm batch` does 0.929 of")
+
+
 def test_the_cost_per_token_is_held_against_the_usual_load(tmp_path):
     _, long, many = scaling.LOADS
     figures = {
