@@ -1,4 +1,4 @@
-"""The real pool, processes and back ends, with the test in the engine's place."""
+"""The real pool, back ends and vLLM's manager, with the test in the scheduler's place."""
 
 import asyncio
 import ctypes
@@ -6,15 +6,15 @@ import json
 import random
 import string
 from base64 import b64decode
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from importlib.resources import files
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import psutil
 
-from podllm.engine.structured.budget import Budget, memory_in_use
-from podllm.engine.structured.pool import ConstraintPool
+from podllm.engine.structured.budget import Budget
 
 WORDS = r"(\w+ ?){1,50}"
 FREEZING = "(.{0,50}){0,50}x"
@@ -46,92 +46,146 @@ def write_tekken(folder, vocabulary):
     return {first + one["rank"]: b64decode(one["token_bytes"]) for one in tekken["vocab"]}
 
 
-def engine_config(tokenizer, **options):
+class ModelConfig(SimpleNamespace):
+    def get_vocab_size(self):
+        return self.vocabulary
+
+
+def engine_config(tokenizer, sequences=256, drafts=4, **options):
     from vllm.config import StructuredOutputsConfig
 
-    model = SimpleNamespace(
-        get_vocab_size=lambda: len(tokenizer),
+    model = ModelConfig(
+        vocabulary=len(tokenizer),
         hf_config=SimpleNamespace(model_type="llama"),
         is_diffusion=False,
         max_logprobs=20,
+        skip_tokenizer_init=True,
     )
     return SimpleNamespace(
         model_config=model,
-        speculative_config=None,
+        speculative_config=SimpleNamespace(num_speculative_tokens=drafts) if drafts else None,
+        num_speculative_tokens=drafts,
+        num_spec_tokens_for_verification=drafts,
+        parallel_config=SimpleNamespace(distributed_executor_backend="uni"),
+        scheduler_config=SimpleNamespace(max_num_seqs=sequences),
         structured_outputs_config=StructuredOutputsConfig(**options),
     )
 
 
 def use_up_the_heap():
     """What earlier tests have freed would count as inherited, and so come on top of a budget."""
-    malloc, size = ctypes.CDLL(None).malloc, memory_in_use()
-    while memory_in_use() <= size:
+    malloc, me = ctypes.CDLL(None).malloc, psutil.Process()
+    size = me.memory_info().data
+    while me.memory_info().data <= size:
         for _ in range(256):
             malloc(4096)
 
 
 @contextmanager
 def open_rig(tokenizer, **options):
-    from podllm.engine.structured.backends import Backends
-    from podllm.engine.structured.fork_server import fork_server
+    from podllm.engine.structured import fork_server
 
-    class WithNoSpareHeap(Backends):
-        def load(self):
-            super().load()
+    class WithNoSpareHeap(fork_server.Backends):
+        def warm_up(self):
+            super().warm_up()
             use_up_the_heap()
 
-    before = set(psutil.Process().children())
-    with fork_server(WithNoSpareHeap(engine_config(tokenizer, **options), tokenizer)) as address:
-        (server,) = set(psutil.Process().children()) - before
-        yield Rig(tokenizer, address, server)
+    config, before = engine_config(tokenizer, **options), set(psutil.Process().children())
+    with ExitStack() as lifetime:
+        with mock.patch.object(fork_server, "Backends", WithNoSpareHeap):
+            server = lifetime.enter_context(closing(fork_server.ForkServer(config, tokenizer)))
+        (process,) = set(psutil.Process().children()) - before
+        yield Rig(config, tokenizer, server, process, lifetime)
 
 
 class Rig:
-    def __init__(self, tokenizer, address, server):
-        self.tokenizer, self.address, self.server = tokenizer, address, server
+    def __init__(self, config, tokenizer, server, process, lifetime):
+        self.config, self.tokenizer, self.server, self.process = config, tokenizer, server, process
+        self._lifetime = lifetime
+        self.usual_pool, self.usual_batch = self.pool(), Batch(self)
 
     def pool(self, **budget):
-        return ConstraintPool(self.address, Budget(**budget))
+        from podllm.engine.structured.pool import ConstraintPool
+
+        return self._lifetime.enter_context(closing(ConstraintPool(self.server, Budget(**budget))))
 
     @asynccontextmanager
-    async def sequence(self, fields, stop_tokens=(), **budget):
-        async with self.pool(**budget).compiled(fields) as constraint:
-            yield Sequence(self.tokenizer, constraint, stop_tokens=stop_tokens)
+    async def sequence(self, fields, stop_tokens=()):
+        async with self.usual_pool.compiled(fields) as path:
+            yield await self.usual_batch.add(path, stop_tokens=stop_tokens)
 
     async def allows(self, fields, text):
         async with self.sequence(fields) as sequence:
             return sequence.takes(text) and sequence.takes([self.tokenizer.eos_token_id])
 
-    async def until_processes(self, wanted):
-        while not wanted(self.server.children()):
-            await asyncio.sleep(0.02)
-        return self.server.children()
+    @contextmanager
+    def new_processes(self):
+        """Yield a function that lists the pool's processes which have started since."""
+        before = set(self.process.children())
+        yield lambda: list(set(self.process.children()) - before)
+
+
+async def until(condition):
+    while not (found := condition()):
+        await asyncio.sleep(0.005)
+    return found
+
+
+class Batch:
+    """An engine's manager, with mask processes of its own."""
+
+    def __init__(self, rig, **budget):
+        from podllm.engine.structured.patch_manager import BoundedManager
+
+        self.manager, self._budget = BoundedManager(rig.config), Budget(**budget)
+        self.manager.tokenizer = self.tokenizer = rig.tokenizer
+        self._stride = 1 + rig.config.num_speculative_tokens
+
+    async def add(self, path, job=1, stop_tokens=()):
+        from vllm import SamplingParams
+        from vllm.v1.request import Request
+
+        from podllm.engine.structured import steps
+        from podllm.engine.structured.patch_manager import with_compiled
+
+        params = with_compiled(SamplingParams(), job, path)
+        params.all_stop_token_ids.update([self.tokenizer.eos_token_id, *stop_tokens])
+        request = Request("", [1], params, None)
+        with mock.patch.object(steps, "Budget", return_value=self._budget):
+            self.manager.grammar_init(request)
+        await until(lambda: request.structured_output_request.is_grammar_ready)
+        return Sequence(self, request)
+
+    def masks(self, sequences, draft=()):
+        """One step. For each sequence, its masks after 0, 1, 2... tokens of the draft."""
+        requests = {str(number): one.request for number, one in enumerate(sequences)}
+        drafts = {name: [*draft, *[-1] * (self._stride - 1 - len(draft))] for name in requests}
+        rows = self.manager.grammar_bitmask(requests, list(requests), drafts).view(np.uint8)
+        return rows.reshape(len(sequences), self._stride, -1)[:, : 1 + len(draft)]
+
+    def step(self, sequences, token):
+        self.masks(sequences)
+        return [self.manager.accept_tokens(one.request, [token]) for one in sequences]
+
+
+def tokens_in(mask):
+    return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
 
 
 class Sequence:
-    def __init__(self, tokenizer, constraint, job="job", stop_tokens=()):
-        from podllm.engine.structured.remote import RemoteGrammar
-
-        self.tokenizer, self.constraint = tokenizer, constraint
-        self.step, self.stop_reason = 0, None
-        stops = {tokenizer.eos_token_id, *stop_tokens}
-        self.sampling_params = SimpleNamespace(all_stop_token_ids=stops)
-        self.grammar = RemoteGrammar(self, constraint.address, job, 4, lambda: self.step)
+    def __init__(self, batch, request):
+        self.batch, self.request = batch, request
+        self.grammar = request.structured_output_request.grammar
 
     def encode(self, text):
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return self.batch.tokenizer.encode(text, add_special_tokens=False)
 
     def takes(self, tokens):
-        for token in self.encode(tokens) if isinstance(tokens, str) else tokens:
-            self.step += 1
-            if not self.grammar.accept_tokens("", [token]):
-                return False
-        return True
+        tokens = self.encode(tokens) if isinstance(tokens, str) else tokens
+        return all(self.batch.step([self], token)[0] for token in tokens)
 
     def allowed(self):
-        row = np.zeros((1, -(-len(self.tokenizer) // 32)), np.int32)
-        self.grammar.fill_bitmask(SimpleNamespace(numpy=lambda: row), 0)
-        return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist()
+        return tokens_in(self.batch.masks([self])[0, 0])
 
     def ramble(self, seed, most):
         """Random allowed tokens, ending with the stop token if that was drawn."""
@@ -141,5 +195,5 @@ class Sequence:
             # Long tokens are mostly words. Short ones close strings and objects.
             short = [token for token in allowed if token < 300]
             tokens.append(chance.choice(short if short and chance.random() < 0.7 else allowed))
-            assert self.takes(tokens[-1:]), self.stop_reason
+            assert self.grammar.accept_tokens("", tokens[-1:]), self.request.stop_reason
         return tokens

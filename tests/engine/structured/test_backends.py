@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from podllm import InvalidRequest
-from tests.engine.structured.rig import MISTRAL_DATA, engine_config, open_rig
+from tests.engine.structured.rig import MISTRAL_DATA, engine_config, open_rig, tokens_in
 
 pytestmark = pytest.mark.engine
 
@@ -26,6 +26,7 @@ FIVES = {"type": "integer", "multipleOf": 5}
 OLD_TAG = {"structures": [{"begin": "<f>", "schema": POINT, "end": "</f>"}], "triggers": ["<f"]}
 CALL = {"begin": "<f>", "content": {"type": "json_schema", "json_schema": POINT}, "end": "</f>"}
 NEW_TAG = {"type": "structural_tag", "format": {"type": "tag", **CALL}}
+IN_TEXT = NEW_TAG | {"format": {"type": "triggered_tags", "triggers": ["<f"], "tags": [CALL]}}
 
 
 def text_of(**keywords):
@@ -66,7 +67,8 @@ AS_XGRAMMAR = [
     ),
     ({"grammar": 'start: WORD "ing"\nWORD: /[a-z]+/'}, "xgrammar", "going", "go"),
     ({"structural_tag": json.dumps(OLD_TAG)}, "xgrammar", 'So <f>{"x": 1}</f>', "<f>{}</f>"),
-    ({"structural_tag": json.dumps(NEW_TAG)}, "xgrammar", '<f>{"x": 1}</f>', "<f>{}</f>"),
+    ({"structural_tag": json.dumps(NEW_TAG)}, "guidance", '<f>{"x": 1}</f>', "<f>{}</f>"),
+    ({"structural_tag": json.dumps(IN_TEXT)}, "xgrammar", 'So <f>{"x": 1}</f>', "<f>{}</f>"),
 ]
 
 
@@ -129,16 +131,41 @@ async def test_any_stop_token_may_end_an_answer_but_none_may_cut_it(auto, xgramm
 async def test_a_draft_is_walked_and_taken_back(auto, xgrammar, tokenizer):
     for rig in (auto, xgrammar):
         async with rig.sequence({"regex": "[0-9]{2}[1-3]?"}) as sequence:
-            one, two, nine, eos = *sequence.encode("129"), tokenizer.eos_token_id
-            grammar, at_first = sequence.grammar, sequence.allowed()
-            assert grammar.validate_tokens([one, two, nine]) == [one, two]
+            one, two, three, nine, eos = *sequence.encode("1239"), tokenizer.eos_token_id
+            grammar, digits = sequence.grammar, sequence.allowed()
             assert grammar.validate_tokens([one, two, one, eos, one]) == [one, two, one, eos]
-            assert sequence.allowed() == at_first
-            assert sequence.takes([one, nine, eos])
-            grammar.rollback(2)
-            assert not sequence.takes([eos])
-            assert sequence.takes([two, two])
-            assert sequence.allowed() == [eos]
+            assert grammar.validate_tokens(sequence.encode("a")) == []
+            (masks,) = rig.usual_batch.masks([sequence], [one, two, nine, one])
+            third = [eos, one, two, three]
+            assert list(map(tokens_in, masks)) == [digits, digits, third, [eos], [eos]]
+            assert grammar.accept_tokens("", [one, nine])
+            (masks,) = rig.usual_batch.masks([sequence], [two, eos])
+            assert list(map(tokens_in, masks[:2])) == [third, [eos]]
+            assert not grammar.accept_tokens("", [nine])
+            assert grammar.accept_tokens("", [two, eos])
+            assert grammar.is_terminated()
+
+
+@pytest.mark.parametrize(
+    ("options", "good", "bad"),
+    [
+        ({"at_least_one": True}, [1, 3], [0]),
+        ({"at_least_one": True, "stop_after_first": True}, [1], [0, 2]),
+        ({}, [0, 2], []),
+    ],
+)
+async def test_tool_calls_are_followed_in_the_engine(auto, xgrammar, options, good, bad):
+    marked = CALL | {"begin": "<repo_name>\n{'é", "end": "}\n<file_sep>"}
+    calls = {"type": "tags_with_separator", "tags": [CALL, marked], "separator": ";", **options}
+    fields = {"structural_tag": json.dumps({"type": "structural_tag", "format": calls})}
+    made = ['<repo_name>\n{\'é{"x": 1}}\n<file_sep>', *['<f>{"x": 2}</f>'] * 2]
+    for rig in (auto, xgrammar):
+        for count in (*good, *bad):
+            assert await rig.allows(fields, ";".join(made[:count])) == (count in good)
+    async with auto.sequence(fields) as sequence:
+        auto.usual_batch.masks([sequence], sequence.encode(made[0])[:4])
+        assert sequence.takes(made[0])
+        assert not sequence.grammar.is_in_pool
 
 
 @pytest.mark.parametrize("backend", ["guidance", "outlines"])

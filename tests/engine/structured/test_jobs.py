@@ -67,6 +67,20 @@ def test_a_costly_compile_blocks_no_other_constraint(smol_server):
     assert call(smol_server, f"/cancel/{costly['id']}", {})["status"] == "CANCELLED"
 
 
+@pytest.mark.long
+def test_a_dead_fork_server_is_replaced(fast_model):
+    job = {"prompt": "Hi", "guided_grammar": 'root ::= "p"'}
+    with serve(MODEL_NAME=fast_model, MAX_MODEL_LEN=128) as server:
+        before = set(server.descendants())
+        assert texts(run(server, job)) == ["p"]
+        (fork_server,) = {one.parent() for one in set(server.descendants()) - before}
+        fork_server.kill()
+        while fork_server.is_running() and fork_server.status() != "zombie":
+            pass
+        assert texts(run(server, job)) == ["p"]
+        assert texts(run(server, {"prompt": "Hi", "guided_json": {"const": 1}})) == ["1"]
+
+
 @pytest.fixture(scope="module")
 def mistral(tmp_path_factory):
     """Random weights, so only the constraint can make an answer valid. It also speculates."""

@@ -49,14 +49,16 @@ async def test_every_back_end_reads_a_schema_as_the_standard_does(
         assert await auto.allows({"json": schema}, text) == fits, text
         assert await xgrammar.allows({"json": schema}, text) == fits, text
         assert await auto.allows(in_tag(schema), f"<f>{text}</f>") == fits, text
+        assert await xgrammar.allows(in_tag(schema), f"<f>{text}</f>") == fits, text
 
 
 @pytest.mark.parametrize(("schema", "value"), EVERYDAY)
-async def test_what_pydantic_and_zod_write_is_answered(auto, schema, value):
+async def test_what_pydantic_and_zod_write_is_answered(auto, xgrammar, schema, value):
     text = json.dumps(value, ensure_ascii=False)
     assert await auto.allows({"json": schema}, text)
-    assert await auto.allows(in_tag(schema), f"<f>{text}</f>")
-    assert await auto.pool().validate({"json": schema}, text) is None
+    for rig in (auto, xgrammar):
+        assert await rig.allows(in_tag(schema), f"<f>{text}</f>")
+    assert await auto.usual_pool.validate({"json": schema}, text) is None
 
 
 @pytest.mark.parametrize("fields", [{"json": PAIR}, {"json_object": True}, in_tag(PAIR)])
@@ -65,7 +67,7 @@ async def test_a_run_of_white_space_ends(auto, xgrammar, fields):
         async with rig.sequence(fields) as sequence:
             line = sequence.encode("\n")
             assert sequence.takes("<f>{" if "structural_tag" in fields else "{")
-            assert sequence.grammar.validate_tokens(line * 4) == line * 4  # A draft is taken back.
+            rig.usual_batch.masks([sequence], line * 4)  # A draft is taken back.
             assert sequence.takes(line * 8)
             assert not sequence.takes(line)
             assert sequence.takes('"a":')
@@ -84,7 +86,7 @@ async def test_a_run_of_white_space_ends(auto, xgrammar, fields):
     ],
 )
 async def test_validation_names_the_fault(auto, constraint, text, fault):
-    assert fault in await auto.pool().validate(constraint, text)
+    assert fault in await auto.usual_pool.validate(constraint, text)
 
 
 async def test_a_pattern_that_backtracks_for_ever_fails_only_its_answer(auto):
@@ -104,7 +106,7 @@ async def test_a_ref_is_never_fetched(auto):
         ref = {"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"}
         with pytest.raises(InvalidRequest, match="none is fetched"):
             await auto.allows({"json": ref}, "1")
-        assert "could not be checked" in await auto.pool().validate({"json": {"not": ref}}, "1")
+        assert "could not be checked" in await auto.usual_pool.validate({"json": {"not": ref}}, "1")
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()

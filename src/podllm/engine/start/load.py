@@ -37,7 +37,7 @@ from podllm.engine.start.options.footprint import Footprint
 from podllm.engine.start.options.parser import cli_args
 from podllm.engine.start.options.startup_profile import chooses_graph_sizes, thin_out_graphs
 from podllm.engine.start.start_method import StartMethod
-from podllm.engine.structured.patch_manager import use_remote_grammars
+from podllm.engine.structured.patch_manager import use_compiled_constraints
 from podllm.engine.structured.serving import constraint_pool
 from podllm.jobs.room import StepStats
 from podllm.system.log_relay import relaying_children
@@ -171,7 +171,7 @@ def _set_up_core(folder: str) -> None:
     offer_adapter_calls()  # With one rank, the model runs in the core.
     cpu_fork.set_up_core()
     pause_seeds_in_prefill()
-    use_remote_grammars()
+    use_compiled_constraints()
 
 
 def _set_up_worker() -> None:

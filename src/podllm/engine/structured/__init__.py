@@ -1,5 +1,6 @@
-"""Structured output, with each constraint in a process of its own.
+"""Structured output at a bounded cost.
 
-A grammar library cannot be interrupted, and its cost cannot be told from the grammar. In a process
-it has a budget, and a cancel can end it.
+A grammar library cannot be interrupted. So every constraint is first compiled in a pool of
+processes, which the kernel ends past a budget. The engine then follows those that guidance's own
+limits bound, and asks other processes of the pool for the masks of the rest.
 """

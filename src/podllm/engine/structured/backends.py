@@ -11,20 +11,29 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import llguidance
+import xgrammar
 from vllm import SamplingParams
 from vllm.utils.mistral import is_mistral_tokenizer
 from vllm.v1.structured_output.backend_guidance import GuidanceBackend, serialize_guidance_grammar
 from vllm.v1.structured_output.backend_types import StructuredOutputOptions
+from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 from vllm.v1.structured_output.request import get_structured_output_key
 from vllm.v1.structured_output.utils import grammar_is_likely_lark
 
 from podllm.engine.structured.budget import check_counted_properties, objects_in
 from podllm.engine.structured.dialect import ReadDifferently, regex_as_lark
-from podllm.engine.structured.matchers import BoundedBlanks, GuidanceMatcher, Matcher, VllmMatcher
+from podllm.engine.structured.matchers import (
+    BoundedBlanks,
+    GuidanceMatcher,
+    Matcher,
+    VllmMatcher,
+    mask_words,
+)
 from podllm.engine.structured.schemas import simplify
+from podllm.engine.structured.tags import tag_as_lark
 
-NewMatcher = Callable[[list[int]], Matcher]
-"""A compiled constraint. It takes a sequence's stop tokens."""
+NewMatcher = Callable[[frozenset[int]], Matcher]
+"""A loaded constraint. It takes a sequence's stop tokens."""
 
 _VLLM_BACKENDS = {
     "xgrammar": "vllm.v1.structured_output.backend_xgrammar:XgrammarBackend",
@@ -33,8 +42,10 @@ _VLLM_BACKENDS = {
         "vllm.v1.structured_output.backend_lm_format_enforcer:LMFormatEnforcerBackend"
     ),
 }
+# Guidance's default limits hold a token to some milliseconds. A lexer state takes up to 2 kB.
+ENGINE_LIMITS = {"max_lexer_states": 20_000}
 # The defaults refuse much that fits the budget, such as an object with 800 optional properties.
-_GUIDANCE_LIMITS: dict[str, Any] = {
+_POOL_LIMITS = {
     "max_items_in_row": 1_000_000,
     "step_max_items": 10_000_000,
     "step_lexer_fuel": 20_000_000,
@@ -44,7 +55,20 @@ _GUIDANCE_LIMITS: dict[str, Any] = {
 
 class Candidate(NamedTuple):
     backend: str
-    compile: Callable[[], NewMatcher]
+    compile: Callable[[], Any]
+    """Returns what the back end can load in another process."""
+    is_bounded: bool = False
+    """Whether guidance's limits bound its tokens. They do not bound an ambiguous grammar's."""
+    has_json: bool = False
+
+
+class Compiled(NamedTuple):
+    backend: str
+    source: Any
+    has_json: bool
+    fits_engine: bool = False
+    loads_slowly: bool = False
+    first_mask: bytes = b""
 
 
 class Backends:
@@ -54,9 +78,10 @@ class Backends:
         self._tokenizer = tokenizer
         self._suits_guidance = GuidanceBackend.is_tokenizer_supported(tokenizer)
         self._name = "xgrammar" if self._options.backend == "auto" else self._options.backend
-        self.vocabulary: int = config.model_config.get_vocab_size()
+        self._vocabulary: int = config.model_config.get_vocab_size()
+        self.mask_bytes = 4 * mask_words(self._vocabulary)
 
-    def load(self) -> None:
+    def warm_up(self) -> None:
         """Read the vocabulary once, for all the processes forked later."""
         for name in ("_guidance_tokenizer", "_vllm_backend", "_markers", "_blanks"):
             with suppress(Exception):  # It is raised again, to the job that needs this back end.
@@ -75,12 +100,25 @@ class Backends:
         candidates = self._in_order(constraint, is_mistral_lark)
         has_json = constraint.json or constraint.json_object or constraint.structural_tag
         if (has_json or is_mistral_lark) and self._name in ("xgrammar", "guidance"):
-            return [Candidate(name, partial(self._bound_blanks, one)) for name, one in candidates]
+            return [one._replace(has_json=True) for one in candidates]
         return candidates  # The other back ends bound white space themselves.
+
+    def load(self, compiled: Compiled, limits: dict[str, Any] = _POOL_LIMITS) -> NewMatcher:
+        if compiled.backend == "guidance":
+            new_matcher = self._load_for_guidance(compiled.source, limits)
+        else:
+            new_matcher = self._load_for_vllm_backend(compiled.source)
+        if not compiled.has_json:
+            return new_matcher
+        blanks = self._blanks
+        return lambda stops: BoundedBlanks(new_matcher(stops), blanks)
 
     def _in_order(self, constraint: Any, is_mistral_lark: bool) -> list[Candidate]:
         kind, text = get_structured_output_key(constraint)
-        guidance = Candidate("guidance", lambda: self._with_guidance(self._serialize(kind, text)))
+        # Guidance's lexer is greedy, so in a grammar `[a-z]+ "ing"` may match nothing. It has only
+        # the older format of structural tags.
+        is_free = bool(constraint.grammar or constraint.structural_tag)
+        guidance = Candidate("guidance", partial(self._serialize, kind, text), not is_free)
         other = Candidate(self._name, partial(self._with_vllm_backend, constraint))
         if self._options.backend == "guidance":
             return [guidance]
@@ -89,20 +127,17 @@ class Backends:
             return [guidance] if "%json" in text else [guidance, other]
         if self._options.backend != "auto":
             return [other]
-        if self._suits_guidance and not any(marker in text for marker in self._markers):
-            if constraint.regex is not None:
-                with suppress(ReadDifferently):
+        with suppress(ReadDifferently):
+            if self._suits_guidance and constraint.structural_tag:
+                grammar = tag_as_lark(json.loads(text), self._markers)
+                return [Candidate("guidance", lambda: grammar, is_bounded=True), other]
+            if self._suits_guidance and not any(marker in text for marker in self._markers):
+                if constraint.regex is not None:
                     grammar = regex_as_lark(text)
-                    return [Candidate("guidance", partial(self._with_guidance, grammar)), other]
-            # Guidance's lexer is greedy, so in a grammar `[a-z]+ "ing"` may match nothing. It has
-            # only the older format of structural tags.
-            elif not (constraint.grammar or constraint.structural_tag):
-                return [guidance, other]
+                    return [Candidate("guidance", lambda: grammar, is_bounded=True), other]
+                if not is_free:
+                    return [guidance, other]
         return [other, guidance]
-
-    def _bound_blanks(self, compile_: Callable[[], NewMatcher]) -> NewMatcher:
-        new_matcher, blanks = compile_(), self._blanks
-        return lambda stops: BoundedBlanks(new_matcher(stops), blanks)
 
     @cached_property
     def _blanks(self) -> bytes:
@@ -115,45 +150,72 @@ class Backends:
         return bool(tekken and grammar_is_likely_lark(constraint.grammar))
 
     @cached_property
-    def _markers(self) -> list[str]:
+    def _markers(self) -> dict[str, int]:
         """Tokens such as `<think>`. Guidance spells them out, and parsers look for the token."""
-        return [text for text in self._tokenizer.get_added_vocab() if text.startswith(("<", "["))]
+        added = self._tokenizer.get_added_vocab()
+        return {text: token for text, token in added.items() if text.startswith(("<", "["))}
 
     def _serialize(self, kind: Any, text: str) -> str:
         options = self._options.disable_any_whitespace, self._options.disable_additional_properties
         return str(serialize_guidance_grammar(kind, text, *options))
 
-    def _with_guidance(self, grammar: str) -> NewMatcher:
+    def _load_for_guidance(self, grammar: str, limits: dict[str, Any]) -> NewMatcher:
         tokenizer = self._guidance_tokenizer
-        limits = llguidance.LLParserLimits(**_GUIDANCE_LIMITS, verbose_errors=False)
-        first = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+        within = llguidance.LLParserLimits(**limits, verbose_errors=False)
+        first = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=within)
         if first.is_error():
             raise ValueError(first.get_error())
         first.compute_bitmask()  # Each copy starts with the lexer states that this builds.
         return lambda stops: GuidanceMatcher(first.deep_copy(), tokenizer, stops)
 
-    def _with_vllm_backend(self, constraint: Any) -> NewMatcher:
+    def _with_vllm_backend(self, constraint: Any) -> Any:
         options = copy.copy(self._options)
         options.backend = self._name
         params = SamplingParams(structured_outputs=constraint)
         params.verify(self._config.model_config, None, options, self._tokenizer)
-        backend, key = self._vllm_backend, get_structured_output_key(params.structured_outputs)
-        backend.compile_grammar(*key)  # Later calls find it in the back end's cache.
-        return lambda stops: VllmMatcher(
-            backend.compile_grammar(*key, stop_token_ids=set(stops)), backend.vocab_size
+        key = get_structured_output_key(params.structured_outputs)
+        if self._name != "xgrammar":
+            return key  # Loading compiles it.
+        context = self._vllm_backend.compile_grammar(*key).ctx
+        return context.serialize_json(), len(context.tokenizer_info.special_token_ids)
+
+    def _load_for_vllm_backend(self, source: Any) -> NewMatcher:
+        backend, size = self._vllm_backend, self._vllm_backend.vocab_size
+        if self._name != "xgrammar":
+            backend.compile_grammar(*source)  # Later calls find it in the back end's cache.
+            return lambda stops: VllmMatcher(
+                backend.compile_grammar(*source, stop_token_ids=set(stops)), size
+            )
+        text, banned = source
+        context = xgrammar.CompiledGrammar.deserialize_json(text, self._xgrammar_tokenizers[banned])
+
+        def new_matcher(stops: frozenset[int]) -> Matcher:
+            matcher = xgrammar.GrammarMatcher(context, override_stop_tokens=list(stops) or None)
+            return VllmMatcher(XgrammarGrammar(vocab_size=size, matcher=matcher, ctx=context), size)
+
+        return new_matcher
+
+    @cached_property
+    def _xgrammar_tokenizers(self) -> dict[int, Any]:
+        """By their count of banned tokens. After 0.32, only tags and Lark take special ones."""
+        tag = {"type": "structural_tag", "format": {"type": "const_string", "value": "a"}}
+        smallest = (
+            (StructuredOutputOptions.GRAMMAR, 'root ::= "a"'),
+            (StructuredOutputOptions.STRUCTURAL_TAG, json.dumps(tag)),
         )
+        found = (self._vllm_backend.compile_grammar(*one).ctx.tokenizer_info for one in smallest)
+        return {len(one.special_token_ids): one for one in found}
 
     @cached_property
     def _vllm_backend(self) -> Any:
         backend = resolve_name(_VLLM_BACKENDS.get(self._name, _VLLM_BACKENDS["xgrammar"]))
-        return backend(self._config, self._tokenizer, self.vocabulary)
+        return backend(self._config, self._tokenizer, self._vocabulary)
 
     @cached_property
     def _guidance_tokenizer(self) -> Any:
         if self._suits_guidance:
-            return GuidanceBackend(self._config, self._tokenizer, self.vocabulary).ll_tokenizer
-        any_object = self._vllm_backend.compile_grammar(StructuredOutputOptions.JSON_OBJECT, "")
-        tokens = any_object.ctx.tokenizer_info.decoded_vocab
+            return GuidanceBackend(self._config, self._tokenizer, self._vocabulary).ll_tokenizer
+        tokens = next(iter(self._xgrammar_tokenizers.values())).decoded_vocab
         return llguidance.LLTokenizer(
             llguidance.TokenizerWrapper(_GreedyTokenizer(self._tokenizer, tokens))
         )

@@ -1,8 +1,10 @@
-"""What one constraint may cost, and how its process is held to that."""
+"""What one constraint may cost, and how a process is held to that."""
 
 import resource
 import signal
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -27,12 +29,14 @@ class Budget:
     """What an ordinary mask takes with a large vocabulary. A step counts only the excess."""
     validate_seconds: float = 2
     """For checking one finished answer against its schema."""
+    quick_seconds: float = 0.1
+    """For a first try, which others wait behind. The engine repeats only a compile this quick."""
 
-    def for_first_try(self) -> "Budget":
-        """What a constraint may spend without waiting behind costly ones."""
-        return replace(
-            self, compile_seconds=self.compile_seconds / 10, megabytes=self.megabytes // 8
-        )
+    def costly_token(self) -> str:
+        return f"too costly, one token took over {self.mask_seconds:g} s of CPU time"
+
+    def crash(self) -> str:
+        return f"too costly, it needs over {self.megabytes:,} MB or crashed"
 
 
 def objects_in(value: Any) -> list[dict[str, Any]]:
@@ -59,13 +63,14 @@ def limit_time(seconds: float) -> None:
     signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
-def memory_in_use() -> int:
-    return int(psutil.Process().memory_info().data)
-
-
-def limit_memory(inherited: int, megabytes: int) -> None:
+def confine(megabytes: int) -> None:
+    """Let this process grow by so much, and end with no trace when it passes a limit."""
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(OSError):  # Short of memory, the kernel is to end this and not the engine.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    soft = inherited + megabytes * _MB
+    soft = psutil.Process().memory_info().data + megabytes * _MB
     resource.setrlimit(
         resource.RLIMIT_DATA, (soft if hard == resource.RLIM_INFINITY else min(soft, hard), hard)
     )

@@ -1,8 +1,8 @@
 """One sequence's place in a constraint, under each kind of back end."""
 
+from functools import cache, partial
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 
 from podllm.jobs.structured import dead_end
@@ -14,38 +14,48 @@ class Stuck(Exception):
     """The sequence cannot go on. The text is for its caller."""
 
 
-class Matcher(Protocol):
-    def mask(self) -> bytes:
-        """A bit for each token, set where it may come next."""
+class OverLimit(Stuck):
+    """It may go on under higher limits."""
 
-    def advance(self, rolled_back: int, token: int) -> None:
-        """Take back so many tokens, then add one that the mask there allowed."""
+
+class Matcher(Protocol):
+    def mask(self) -> bytes | bytearray:
+        """A bit for each token, set where it may come next. Any matcher's next call reuses it."""
+
+    def accept(self, token: int) -> None: ...
+
+    def rollback(self, count: int) -> None: ...
 
 
 class GuidanceMatcher:
     """vLLM's own knows one stop token, and passes guidance's failure off as a finished answer."""
 
-    def __init__(self, matcher: Any, tokenizer: Any, stop_tokens: list[int]) -> None:
+    def __init__(self, matcher: Any, tokenizer: Any, stop_tokens: frozenset[int]) -> None:
         self._matcher = matcher
         self._eos = tokenizer.eos_token
-        self._stops = [token for token in stop_tokens if token < tokenizer.vocab_size]
+        self._stops = [one for one in stop_tokens - {self._eos} if one < tokenizer.vocab_size]
+        self._row, tensor = _scratch_row(tokenizer.vocab_size)
+        # `compute_bitmask` takes twice as long, most of it to make its `bytes`.
+        self._fill_row = partial(matcher.unsafe_compute_mask_ptr, tensor.data_ptr(), len(self._row))
 
-    def mask(self) -> bytes:
-        mask = bytearray(self._matcher.compute_bitmask())
+    def mask(self) -> bytearray:
+        self._fill_row()
         if error := self._matcher.get_error():
-            if error.startswith("NoExtension"):
+            if error.startswith("NoExtension") or "doesn't satisfy the grammar" in error:
                 raise Stuck(dead_end().message)
-            raise Stuck(f"structured_outputs is too costly to follow: {error.splitlines()[0]}")
-        may_stop = allows(mask, self._eos)
+            raise OverLimit(f"structured_outputs is too costly to follow: {error.splitlines()[0]}")
+        row = self._row
         for token in self._stops:
-            bit = 1 << token % 8
-            mask[token // 8] = mask[token // 8] | bit if may_stop else mask[token // 8] & ~bit
-        return bytes(mask)
+            at, bit = token // 8, 1 << token % 8
+            row[at] = row[at] | bit if allows(row, self._eos) else row[at] & ~bit
+        return row
 
-    def advance(self, rolled_back: int, token: int) -> None:
-        if rolled_back:
-            self._matcher.rollback(rolled_back)
-        self._matcher.consume_token(token)
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)  # The next mask reports a failure.
+
+    def rollback(self, count: int) -> None:
+        self._matcher.rollback(count)
+        self._fill_row()  # Guidance would reuse the draft's last mask after other, like tokens.
 
 
 class VllmMatcher:
@@ -53,18 +63,18 @@ class VllmMatcher:
 
     def __init__(self, grammar: Any, vocabulary: int) -> None:
         self._grammar = grammar
-        self._row = np.zeros((1, mask_words(vocabulary)), np.int32)
-        self._tensor = torch.from_numpy(self._row)
+        self._row, self._tensor = _scratch_row(vocabulary)
 
-    def mask(self) -> bytes:
+    def mask(self) -> bytearray:
         self._grammar.fill_bitmask(self._tensor, 0)
-        return self._row.tobytes()
+        return self._row
 
-    def advance(self, rolled_back: int, token: int) -> None:
-        if rolled_back:
-            self._grammar.rollback(rolled_back)
+    def accept(self, token: int) -> None:
         if not self._grammar.accept_tokens("", [token]):
             raise Stuck(dead_end().message)
+
+    def rollback(self, count: int) -> None:
+        self._grammar.rollback(count)
 
 
 class BoundedBlanks:
@@ -75,7 +85,7 @@ class BoundedBlanks:
         self._runs = [0]
         """After each token, the count of blank ones in a row."""
 
-    def mask(self) -> bytes:
+    def mask(self) -> bytes | bytearray:
         mask = self._matcher.mask()
         if self._runs[-1] < _MOST_BLANK_TOKENS:
             return mask
@@ -83,10 +93,19 @@ class BoundedBlanks:
             raise Stuck(dead_end().message)
         return rest.to_bytes(len(mask), "little")
 
-    def advance(self, rolled_back: int, token: int) -> None:
-        self._matcher.advance(rolled_back, token)
-        del self._runs[len(self._runs) - rolled_back :]
+    def accept(self, token: int) -> None:
+        self._matcher.accept(token)
         self._runs.append(self._runs[-1] + 1 if allows(self._blanks, token) else 0)
+
+    def rollback(self, count: int) -> None:
+        self._matcher.rollback(count)
+        del self._runs[-count:]
+
+
+@cache
+def _scratch_row(vocabulary: int) -> tuple[bytearray, Any]:
+    row = bytearray(4 * mask_words(vocabulary))
+    return row, torch.frombuffer(row, dtype=torch.int32).view(1, -1)
 
 
 def mask_words(vocabulary: int) -> int:

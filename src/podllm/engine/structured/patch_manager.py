@@ -1,20 +1,20 @@
-"""Has the engine take a request's masks from the constraint's process.
+"""Has the engine follow a request's compiled constraint, within its budget.
 
 vLLM would check a constraint on the event loop, and compile and follow it with no bound.
 """
 
+import math
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine import core
 from vllm.v1.structured_output import StructuredOutputManager
 
-from podllm.engine.structured.matchers import mask_words
-from podllm.engine.structured.remote import RemoteGrammar
+from podllm.engine.structured.steps import StepMasks
 from podllm.system.patching import require
 
 require(
@@ -28,7 +28,7 @@ require(
     ),
 )
 
-_REMOTE = "podllm"
+_OURS = "podllm"
 
 
 class CheckedParams(SamplingParams):  # type: ignore[misc]
@@ -36,49 +36,46 @@ class CheckedParams(SamplingParams):  # type: ignore[misc]
         pass
 
 
-def with_remote_grammar(params: SamplingParams, job: int, address: str) -> CheckedParams:
-    """Replace the constraint by its process's address, in a field that no request can set."""
+def with_compiled(params: SamplingParams, job: int, path: Path) -> CheckedParams:
+    """Replace the constraint by its compiled file, in a field that no request can set."""
     stand_in = StructuredOutputsParams(json_object=True)
-    stand_in._backend = f"{_REMOTE} {job} {address}"
+    stand_in._backend = f"{_OURS} {job} {path}"
     return CheckedParams(**msgspec.structs.asdict(params) | {"structured_outputs": stand_in})
 
 
-def use_remote_grammars() -> None:
+def use_compiled_constraints() -> None:
     """Call it in the engine's process, before that starts."""
-    core.StructuredOutputManager = RemoteGrammarManager
+    core.StructuredOutputManager = BoundedManager
 
 
-class RemoteGrammarManager(StructuredOutputManager):  # type: ignore[misc]
-    _steps = 0
+class BoundedManager(StructuredOutputManager):  # type: ignore[misc]
+    _masks: StepMasks | None = None
 
     def grammar_init(self, request: Any, *args: Any, **kwargs: Any) -> None:
         structured = request.structured_output_request
-        if structured is None or not structured.params._backend.startswith(_REMOTE):
+        if structured is None or not structured.params._backend.startswith(_OURS):
             super().grammar_init(request, *args, **kwargs)
             return
-        config, (_, job, address) = self.vllm_config, structured.params._backend.split(" ", 2)
-        drafts = config.num_speculative_tokens
-        if self._grammar_bitmask is None:  # type: ignore[has-type]
-            # vLLM 0.32 would ask its one back end for this.
-            rows = config.scheduler_config.max_num_seqs * (1 + drafts)
-            words = mask_words(config.model_config.get_vocab_size())
-            self._grammar_bitmask = torch.empty((rows, words), dtype=torch.int32)
-        structured.grammar = _FirstMask(
-            RemoteGrammar(request, address, job, drafts, lambda: self._steps)
-        )
+        _, job, path = structured.params._backend.split(" ", 2)
+        if self._masks is None:
+            self._masks = StepMasks(self.vllm_config, self.tokenizer, Path(path).parent)
+            self._grammar_bitmask = self._masks.bitmask
+            self.fill_bitmask_parallel_threshold = math.inf  # Its threads would only take notes.
+        structured.grammar = _Loading(self._masks.new_grammar(request, int(job), path))
 
     def grammar_bitmask(self, *args: Any, **kwargs: Any) -> Any:
         bitmask = super().grammar_bitmask(*args, **kwargs)
-        self._steps += 1
+        if self._masks:
+            self._masks.fill()
         return bitmask
 
 
-class _FirstMask(Future[RemoteGrammar]):
+class _Loading(Future[Any]):
     """The scheduler polls this, and leaves the request waiting until it is done."""
 
-    def __init__(self, grammar: RemoteGrammar) -> None:
+    def __init__(self, grammar: Any) -> None:
         super().__init__()
         self.set_result(grammar)
 
     def done(self) -> bool:
-        return self.result().is_ready()
+        return bool(self.result().constraint.is_ready())

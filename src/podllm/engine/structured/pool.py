@@ -1,180 +1,190 @@
-"""The worker's side: starts a process for each constraint, shares it, and ends it."""
+"""The worker's side: has constraints compiled and answers validated by a few processes."""
 
 import asyncio
-import dataclasses
-import hashlib
 import json
+import pickle
 import signal
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import Context
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, cast
+from uuid import uuid4
+from weakref import WeakValueDictionary
 
+from podllm.engine.structured import process
 from podllm.engine.structured.budget import Budget
-from podllm.errors import InvalidRequest, PodllmError, ServerError
+from podllm.engine.structured.fork_server import ADDRESS, ForkServer
+from podllm.engine.structured.process import Facts
+from podllm.engine.structured.validation import unchecked
+from podllm.errors import InvalidRequest, ServerError
 
-_COSTLY_AT_ONCE = 2
+_PROCESSES_PER_LANE = 2
 _MOST_IDLE = 16
-_IDLE_SECONDS = 300
-_LONGEST_REPORT = 2**24
-_LONGEST_REFUSAL = 900
 
 
-class _Process:
-    """One back end's try at a constraint, as its reports tell it."""
+class _Lane:
+    """Processes whose tasks have a like budget, so that a cheap one never waits for a costly."""
 
-    def __init__(self, reader: asyncio.StreamReader, budget: Budget) -> None:
-        self._reader = reader
-        self._budget = budget
-        self.facts: dict[str, Any] = {"candidates": 1}
+    def __init__(self, server: ForkServer, budget: Budget) -> None:
+        self._server, self._budget = server, budget
+        self._turn = asyncio.Semaphore(_PROCESSES_PER_LANE)
+        self.idle: list[socket.socket] = []
 
-    async def read_until(self, *names: str) -> None:
-        while self.facts.keys().isdisjoint(names):
-            if not (line := await self._reader.readline()):
-                raise ConnectionResetError("its fork server closed the connection")
-            self.facts |= json.loads(line)
-        if self.facts.get("exit_code") == -signal.SIGKILL:
-            raise ChildProcessError("it was killed, and the host may be out of memory")
+    async def run(self, task: Callable[..., Any], seconds: float, *arguments: Any) -> Facts:
+        """Return what the task reported, with `exit_code` if it passed its budget."""
+        async with self._turn:
+            for _ in range(_PROCESSES_PER_LANE + 1):  # Each idle process may have been killed.
+                with suppress(EOFError, ConnectionError):
+                    facts = await self._try((task, seconds, arguments))
+                    if facts.get("exit_code") != -signal.SIGKILL:
+                        return facts
+        raise ChildProcessError("it was killed, and the host may be out of memory")
 
-    def failure(self) -> str:
-        if "refusal" in self.facts:
-            cause = self.facts["refusal"].strip()[:_LONGEST_REFUSAL]
-        elif self.facts["exit_code"] != -signal.SIGPROF:
-            cause = f"too costly, it needs over {self._budget.megabytes:,} MB or crashed"
-        elif "compiled" in self.facts:
-            cause = f"too costly, one token took over {self._budget.mask_seconds:g} s of CPU time"
-        else:
-            cause = (
-                f"too costly, compiling took over {self._budget.compile_seconds:g} s of CPU time"
-            )
-        return f"{self.facts['backend']}: {cause}" if "backend" in self.facts else cause
+    async def _try(self, order: object) -> Facts:
+        is_new, facts = not self.idle, Facts()
+        peer = socket.socket(socket.AF_UNIX) if is_new else self.idle.pop()
+        try:
+            if is_new:
+                await self._server.ensure_running()
+                peer.setblocking(False)
+                peer.connect(str(self._server.folder / ADDRESS))
+                await _send(peer, (process.run_tasks, self._budget))
+            with suppress(ConnectionError):  # Its exit code is still to be read.
+                await _send(peer, order)
+            while facts.keys().isdisjoint({"result", "exit_code"}):
+                facts |= pickle.loads(await _read(peer, int.from_bytes(await _read(peer, 4))))
+            return facts
+        finally:
+            if "result" in facts:
+                self.idle.append(peer)
+            else:
+                peer.close()  # This ends the process, so a cancel stops its work.
 
 
-@dataclasses.dataclass(eq=False)
-class Constraint:
-    address: str = ""
-    """Where the engine gets masks, or the worker a verdict."""
-    failure: PodllmError | None = None
-    settled: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
-    """Set once it has an address or a failure."""
+@dataclass
+class _Constraint:
+    path: Path
+    refusal: asyncio.Task[str | None]
+    """It is remembered, so a retry costs nothing."""
     users: int = 0
-    task: asyncio.Task[None] = dataclasses.field(init=False)
-    """Holds the process, and returns when that has ended."""
-
-    async def cause_of_end(self) -> str:
-        """For when the engine has lost the process. A failure of the host's is raised."""
-        await asyncio.wait([self.task])
-        assert self.failure
-        if isinstance(self.failure, ServerError):
-            raise ServerError(self.failure.message)
-        return self.failure.message
 
 
 class ConstraintPool:
-    def __init__(self, fork_server: str, budget: Budget) -> None:
-        self._fork_server = fork_server
-        self._budget = budget
-        self._costly_turn = asyncio.Semaphore(_COSTLY_AT_ONCE)
-        self._constraints: dict[bytes, Constraint] = {}
-        self._idle: dict[bytes, asyncio.TimerHandle] = {}
+    def __init__(self, server: ForkServer, budget: Budget) -> None:
+        self._server, self._budget = server, budget
+        self._lanes = [_Lane(server, budget) for _ in range(3)]
+        self._constraints: dict[str, _Constraint] = {}
+        self._idle: list[str] = []
+        self._validating = WeakValueDictionary[str, asyncio.Lock]()
 
     @asynccontextmanager
-    async def compiled(self, fields: dict[str, Any]) -> AsyncIterator[Constraint]:
-        """`fields` are those of `StructuredOutputsParams`. A compile ends with its last user."""
-        key = hashlib.sha256(json.dumps(fields).encode()).digest()
+    async def compiled(self, fields: dict[str, Any]) -> AsyncIterator[Path]:
+        """Yield the file of compiled `StructuredOutputsParams`. A compile ends with its users."""
+        key = json.dumps(fields)
         if (constraint := self._constraints.get(key)) is None:
-            constraint = self._constraints[key] = Constraint()
-            constraint.task = asyncio.create_task(
-                self._hold(key, constraint, fields), context=Context()
-            )
-        self._cancel_expiry(key)
+            path = self._server.folder / uuid4().hex
+            task = asyncio.create_task(self._compile(key, path), context=Context())
+            constraint = self._constraints[key] = _Constraint(path, task)
+        elif not constraint.users:
+            self._idle.remove(key)
         constraint.users += 1
         try:
-            await constraint.settled.wait()
-            if failure := constraint.failure:
-                raise type(failure)(failure.message, failure.param)
-            yield constraint
+            with _as_server_error():
+                refusal = await asyncio.shield(constraint.refusal)
+                await self._server.ensure_running()  # The engine may need it.
+            if refusal:
+                message = f"structured_outputs cannot be used. {refusal}"
+                raise InvalidRequest(message, "structured_outputs")
+            yield constraint.path
         finally:
             constraint.users -= 1
-            if not constraint.users and self._constraints.get(key) is constraint:
+            if not constraint.users:
                 self._mark_idle(key, constraint)
 
     async def validate(self, constraint: dict[str, Any], text: str) -> str | None:
         """Return how a finished answer breaks its schema, in words that follow "The answer"."""
-        async with self.compiled({"validate": constraint}) as validator:
-            with suppress(OSError):
-                reader, writer = await asyncio.open_unix_connection(validator.address)
-                with closing(writer):
-                    writer.write(json.dumps(text).encode())
-                    writer.write_eof()
-                    if verdict := await reader.read():
-                        return cast(str | None, json.loads(verdict))
-        raise ServerError("The process that checks answers against their schema ended.")
+        key, most = json.dumps(constraint), self._budget.validate_seconds
+        # One schema's answers take turns, so that they cannot fill the lanes.
+        async with self._validating.setdefault(key, asyncio.Lock()):
+            for lane, seconds in zip(self._lanes, (self._budget.quick_seconds, most), strict=False):
+                with _as_server_error():
+                    facts = await lane.run(process.validate, seconds, key, text)
+                if "result" in facts:
+                    return cast(str | None, facts["result"])
+        is_slow = facts["exit_code"] == -signal.SIGPROF
+        return unchecked(f"that took over {most:g} s of CPU time" if is_slow else "that crashed")
 
-    def _mark_idle(self, key: bytes, constraint: Constraint) -> None:
-        if not constraint.settled.is_set():
+    def close(self) -> None:
+        for lane in self._lanes:
+            while lane.idle:
+                lane.idle.pop().close()
+
+    def _mark_idle(self, key: str, constraint: _Constraint) -> None:
+        task = constraint.refusal
+        if not task.done() or task.cancelled() or task.exception():
             self._evict(key)
             return
-        self._idle[key] = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._evict, key)
+        self._idle.append(key)
         if len(self._idle) > _MOST_IDLE:
-            self._evict(next(iter(self._idle)))
+            self._evict(self._idle.pop(0))
 
-    def _cancel_expiry(self, key: bytes) -> None:
-        if expiry := self._idle.pop(key, None):
-            expiry.cancel()
+    def _evict(self, key: str) -> None:
+        constraint = self._constraints.pop(key)
+        constraint.refusal.cancel()
+        constraint.path.unlink(missing_ok=True)
 
-    def _remove(self, key: bytes) -> Constraint:
-        self._cancel_expiry(key)
-        return self._constraints.pop(key)
-
-    def _evict(self, key: bytes) -> None:
-        self._remove(key).task.cancel()
-
-    async def _hold(self, key: bytes, constraint: Constraint, fields: dict[str, Any]) -> None:
-        try:
-            async with AsyncExitStack() as lifetime:
-                process = await self._compile(fields, lifetime)
-                constraint.address = process.facts["address"]
-                constraint.settled.set()
-                await process.read_until("exit_code")
-            constraint.failure = _refusal([process.failure()])
-            self._remove(key)
-        except InvalidRequest as refusal:  # It is remembered, so a retry costs nothing.
-            constraint.failure = refusal
-        except OSError as error:
-            constraint.failure = ServerError(f"The process for structured_outputs failed: {error}")
-            self._remove(key)
-        constraint.settled.set()
-
-    async def _compile(self, fields: dict[str, Any], lifetime: AsyncExitStack) -> _Process:
+    async def _compile(self, constraint: str, path: Path) -> str | None:
+        """Return why no back end takes it, if none does."""
         failures: list[str] = []
-        while True:
-            order = {"constraint": fields, "candidate": len(failures)}
-            process = await self._start(order, self._budget.for_first_try(), lifetime)
-            if process.facts.keys().isdisjoint({"compiled", "refusal"}):
-                async with self._costly_turn:
-                    process = await self._start(order, self._budget, lifetime)
-            if "address" in process.facts:
-                return process
-            failures.append(process.failure())
-            if len(failures) >= process.facts["candidates"]:
-                raise _refusal(failures)
+        while failure := self._failure(facts := await self._try(constraint, len(failures), path)):
+            failures.append(f"{facts['backend']}: {failure}" if "backend" in facts else failure)
+            if len(failures) >= facts.get("candidates", 1):
+                return "; ".join(failures)
+        return None
 
-    async def _start(
-        self, order: dict[str, Any], to_compile: Budget, lifetime: AsyncExitStack
-    ) -> _Process:
-        reader, writer = await asyncio.open_unix_connection(
-            self._fork_server, limit=_LONGEST_REPORT
-        )
-        lifetime.callback(writer.close)
-        budgets = {"budget": vars(self._budget), "to_compile": vars(to_compile)}
-        writer.write(json.dumps(order | budgets).encode() + b"\n")
-        process = _Process(reader, self._budget)
-        await process.read_until("address", "exit_code")
-        return process
+    async def _try(self, constraint: str, candidate: int, path: Path) -> Facts:
+        most = self._budget.compile_seconds
+        budgets = min(self._budget.quick_seconds, most), most / 10, most
+        for lane, seconds in zip(self._lanes, budgets, strict=True):
+            arguments = constraint, candidate, path, lane is self._lanes[0]
+            facts = await lane.run(process.compile_to_file, seconds, *arguments)
+            if facts.get("result") or "compiled" in facts:
+                break
+        if error := facts.get("host_error"):
+            raise error
+        return facts
+
+    def _failure(self, facts: Facts) -> str | None:
+        if "result" in facts:
+            return cast(str | None, facts.get("refusal"))
+        if facts["exit_code"] != -signal.SIGPROF:
+            return self._budget.crash()
+        if "compiled" in facts:
+            return self._budget.costly_token()
+        return f"too costly, compiling took over {self._budget.compile_seconds:g} s of CPU time"
 
 
-def _refusal(causes: list[str]) -> InvalidRequest:
-    return InvalidRequest(
-        f"structured_outputs cannot be used. {'; '.join(causes)}", "structured_outputs"
-    )
+@contextmanager
+def _as_server_error() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ServerError(f"The process for structured_outputs failed: {error}") from None
+
+
+async def _send(peer: socket.socket, value: object) -> None:
+    """Frame it as a `multiprocessing` connection does."""
+    data = pickle.dumps(value)
+    await asyncio.get_running_loop().sock_sendall(peer, len(data).to_bytes(4) + data)
+
+
+async def _read(peer: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := await asyncio.get_running_loop().sock_recv(peer, size - len(data))):
+            raise EOFError
+        data += more
+    return data

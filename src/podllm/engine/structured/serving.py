@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, closing, contextmanager
 from importlib import metadata
 from typing import Any, NamedTuple
 
@@ -12,14 +12,13 @@ from vllm.exceptions import VLLMValidationError
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.utils.mistral import is_mistral_tokenizer
 
-from podllm.engine.structured.backends import Backends
 from podllm.engine.structured.budget import Budget
-from podllm.engine.structured.fork_server import fork_server
+from podllm.engine.structured.fork_server import ForkServer
+from podllm.engine.structured.grammar import PROCESS_LOST
 from podllm.engine.structured.mistral import mismatch_warning
-from podllm.engine.structured.patch_manager import with_remote_grammar
+from podllm.engine.structured.patch_manager import with_compiled
 from podllm.engine.structured.pool import ConstraintPool
-from podllm.engine.structured.remote import PROCESS_ENDED
-from podllm.errors import InvalidRequest
+from podllm.errors import InvalidRequest, ServerError
 from podllm.jobs.structured import dead_end
 
 logger = logging.getLogger(__name__)
@@ -54,9 +53,11 @@ def constraint_pool(config: Any) -> Iterator[Pools]:
     if far_engines and options.backend == "auto":
         # These engines are not our children, so each would keep its first job's back end.
         options.backend = "xgrammar"
-    with fork_server(Backends(config, tokenizer)) as address:
-        grammars = None if far_engines else ConstraintPool(address, Budget())
-        yield Pools(grammars, ConstraintPool(address, Budget()))
+    with (
+        closing(ForkServer(config, tokenizer)) as server,
+        closing(ConstraintPool(server, Budget())) as pool,
+    ):
+        yield Pools(None if far_engines else pool, pool)
 
 
 async def constrained(
@@ -65,14 +66,14 @@ async def constrained(
     """`generate`'s outputs. A sample that its constraint failed has the cause as `stop_reason`."""
     fields = {kind: getattr(params.structured_outputs, kind) for kind in _KINDS}
     try:
-        async with pool.compiled(fields) as constraint:
-            remote = with_remote_grammar(params, job, constraint.address)
-            async with aclosing(generate(remote)) as steps:
-                async for output in steps:
-                    for sample in output.outputs:
-                        if sample.finish_reason == "error" and sample.stop_reason == PROCESS_ENDED:
-                            sample.stop_reason = await constraint.cause_of_end()
-                    yield output
+        async with (
+            pool.compiled(fields) as path,
+            aclosing(generate(with_compiled(params, job, path))) as steps,
+        ):
+            async for output in steps:
+                if any(sample.stop_reason == PROCESS_LOST for sample in output.outputs):
+                    raise ServerError(PROCESS_LOST)
+                yield output
     except InvalidRequest as refusal:  # A route would call ours its own fault.
         raise VLLMValidationError(refusal.message, parameter=refusal.param) from None
 

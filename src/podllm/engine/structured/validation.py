@@ -5,12 +5,10 @@ It runs in a process with a budget, since a `pattern` can backtrack for ever.
 
 import json
 import re
-import signal
-import socket
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import jsonschema
@@ -18,7 +16,7 @@ import regex
 from jsonschema.exceptions import ValidationError, best_match
 from referencing import Registry
 
-from podllm.engine.structured.budget import limit_time, objects_in
+from podllm.engine.structured.budget import objects_in
 
 _LONGEST_FAULT = 300
 
@@ -37,8 +35,12 @@ def validator_of(schema: Any) -> Any:
         draft = jsonschema.Draft201909Validator
     if isinstance(schema, dict):  # At a `$ref` to the root, it would bring the plain draft back.
         schema = {key: value for key, value in schema.items() if key != "$schema"}
-    keywords = {"pattern": _pattern, "multipleOf": _multiple_of}
-    return jsonschema.validators.extend(draft, keywords)(schema, registry=Registry())
+    return _extended(draft)(schema, registry=Registry())
+
+
+@cache
+def _extended(draft: Any) -> Any:
+    return jsonschema.validators.extend(draft, {"pattern": _pattern, "multipleOf": _multiple_of})
 
 
 def _pattern(_: Any, pattern: str, value: Any, __: Any) -> Iterator[ValidationError]:
@@ -56,28 +58,14 @@ def _multiple_of(_: Any, step: float, value: Any, __: Any) -> Iterator[Validatio
 class AnswerValidator:
     """For a constraint of the kind `json` or `structural_tag`."""
 
-    def __init__(self, constraint: dict[str, Any], seconds: float) -> None:
-        self._constraint, self._seconds = constraint, seconds
+    def __init__(self, constraint: str) -> None:
+        self._constraint = json.loads(constraint)
 
-    def serve(self, listener: socket.socket) -> None:
-        """Read an answer from each connection, and reply with its fault or with null."""
-        signal.signal(signal.SIGVTALRM, self._give_up)
-        while True:
-            with suppress(OSError), listener.accept()[0] as client, client.makefile("rb") as sent:
-                limit_time(2 * self._seconds)  # For native code that heeds no signal.
-                client.sendall(json.dumps(self._verdict(sent.read())).encode())
-
-    def _give_up(self, *_: Any) -> None:
-        raise TimeoutError(f"that took over {self._seconds:g} s of CPU time")
-
-    def _verdict(self, sent: bytes) -> str | None:
+    def verdict(self, text: str) -> str | None:
         try:
-            signal.setitimer(signal.ITIMER_VIRTUAL, self._seconds)
-            return self._fault(json.loads(sent))
+            return self._fault(text)
         except Exception as error:  # A malformed schema trips the library in many ways.
-            return f"could not be checked against its schema: {str(error)[:_LONGEST_FAULT]}"
-        finally:
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            return unchecked(str(error))
 
     def _fault(self, text: str) -> str | None:
         if whole := self._validators.get(""):
@@ -110,6 +98,10 @@ class AnswerValidator:
                 } if begin or node.get("content") is tag.get("format"):
                     found.setdefault(begin, []).append(validator_of(schema))
         return found
+
+
+def unchecked(cause: str) -> str:
+    return f"could not be checked against its schema: {cause[:_LONGEST_FAULT]}"
 
 
 def _misfit(alternatives: list[Any], value: Any) -> str | None:
