@@ -13,6 +13,7 @@ from builder.check_gpu.driver import (
     COMPAT_VERSION,
     HOPPER,
     HOST_VERSION,
+    MIG_48,
     Gpu,
 )
 
@@ -45,7 +46,8 @@ EAGER = {"graph_mode": "NONE", "graphs": [0, 0], "compiles": False}
 
 QUEUE = {"RUNPOD_WEBHOOK_GET_JOB": "unused"}  # A serverless worker's mark. No job is taken.
 SIZED = {"SAFETENSORS_LOAD_STRATEGY": "lazy"}  # Or the hole in the file would be read ahead.
-HYBRID = {"attention": ["FLASH_ATTN", "GDN_ATTN"], "start": "spawn", "load_strategy": "lazy"}
+HYBRID = {"attention": ["FLASH_ATTN", "GDN_ATTN"], "load_strategy": "lazy"}
+HYBRID |= {"start": "spawn"}  # The model's class imports FlashInfer, which opens CUDA.
 # A sequence of these hybrids takes three blocks of state, and at least one for attention.
 FITTED = range(3, 9)
 
@@ -116,7 +118,35 @@ STARTS = {
         says=("Only 2 of 4 GPUs", "ENABLE_EXPERT_PARALLEL", "graphs to OPTIMIZATION_LEVEL"),
         has_volume=False,
     ),
-    "vision": Start("vision", BLACKWELL, 1, decided={"attention": ["FLASHINFER"]}),
+    "vision": Start(
+        "vision",
+        BLACKWELL,
+        1,
+        QUEUE | {"MODEL_BASE_PATH": "/dev/shm"},  # Like a volume, it is a writable mount.
+        {"attention": ["FLASHINFER"], "compiles": True, "load_strategy": None},
+        says=("because /dev/shm keeps the result",),
+        has_volume=False,
+    ),
+    "hybrid-24": Start("hybrid-9b", ADA, 1, SIZED, HYBRID, blocks_per_sequence=FITTED),
+    "hybrid-48": Start(
+        "hybrid-27b-fp8",
+        ADA_48,
+        1,
+        SIZED | QUEUE,
+        HYBRID | DECODE_GRAPHS,
+        has_volume=False,
+        blocks_per_sequence=FITTED,
+    ),
+    "hybrid-80": Start("hybrid-27b", HOPPER, 1, SIZED, HYBRID, blocks_per_sequence=FITTED),
+    "mig": Start(
+        "hybrid-27b-fp8",
+        MIG_48,
+        1,
+        SIZED,
+        HYBRID | EAGER,
+        says=("because this GPU is a MIG slice",),
+        blocks_per_sequence=FITTED,
+    ),
     # The weights are far larger than their file, so only vLLM's refusal tells what fits.
     "hybrid-refused": Start(
         "hybrid-unsized",
@@ -189,7 +219,7 @@ STARTS = {
         says=("because CUDA was opened before podllm.run()",),
         before_run="import torch; torch.cuda.is_available()",
     ),
-    "no-gpu": Start("dense", ADA, 0, decided=None, says=("vLLM finds no usable GPU",)),
+    "no-gpu": Start("dense", ADA, 0, decided=None, says=("vLLM finds no usable GPU",), tries=0),
 }
 
 QUESTIONS = [

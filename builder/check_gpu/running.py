@@ -45,8 +45,8 @@ class Host:
         report = self._run([handler, "--test_input", "{}"], case.gpu, case.count, given)
 
         yield from (f"the log lacks {words!r}" for words in case.says if words not in self.log)
-        if (tries := self.log.count("The engine is started by")) > case.tries:
-            yield f"the engine was started {tries} times"
+        if (tries := self.log.count("The engine is started by")) != case.tries:
+            yield f"the engine was started {tries} times, not {case.tries}"
         if (report is None) != (case.decided is None):
             yield "it was not refused" if report else "it did not reach the device"
         elif report:

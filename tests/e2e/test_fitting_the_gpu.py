@@ -45,10 +45,11 @@ def test_a_start_that_does_not_fit_is_lowered_until_it_answers(fast_model, faili
 
 def test_what_the_operator_set_stays_and_memory_gets_one_more_try(fast_model, failing_with):
     variables = {"MAX_NUM_SEQS": 100, "PERFORMANCE_MODE": "throughput"}
-    variables |= failing_with("memory", "memory")
+    variables |= failing_with("memory", "memory") | {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     with worker_on_a_queue(MODEL_NAME=fast_model, **variables) as (queue, worker):
         error = queue.submit(JOB).wait().error
     assert lowered(worker.log) == ["MAX_NUM_BATCHED_TOKENS=2048"]
+    assert worker.log.count("The engine is started by spawn") == 2
     assert error["type"] == "startup_error"
     assert "CUDA out of memory" in error["message"]
 

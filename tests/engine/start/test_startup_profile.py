@@ -11,6 +11,7 @@ from podllm.engine.options import EngineOptions
 pytestmark = pytest.mark.engine
 
 QUEUE = {"RUNPOD_WEBHOOK_GET_JOB": "unused"}
+VOLUME = {"MODEL_BASE_PATH": "/dev/shm/models"}  # Linux has a writable mount there.
 COMPILED, EAGER, GRAPHS = set(), {"enforce_eager"}, {"compilation_config"}
 
 
@@ -42,11 +43,12 @@ def choose(monkeypatch):
     ("variables", "changes", "chosen"),
     [
         ({}, {}, COMPILED),
-        (QUEUE | {"MODEL_BASE_PATH": "/volume"}, {}, COMPILED),
+        (QUEUE | VOLUME, {}, COMPILED),
         (QUEUE | {"PODLLM_ALWAYS_ON": "true"}, {}, COMPILED),
         (QUEUE, {}, EAGER),
         ({"LOAD_BALANCER": "true"}, {}, EAGER),
         (QUEUE | {"BASE_PATH": "/runpod-volume"}, {}, EAGER),  # Nothing is mounted there.
+        (QUEUE | {"BASE_PATH": "/models"}, {}, EAGER),
         (QUEUE, {"weights_bytes": 1e9, "runner_type": "pooling"}, EAGER),
         (QUEUE, {"weights_bytes": 5e9}, GRAPHS),
         (QUEUE, {"is_moe": True}, GRAPHS),
@@ -55,7 +57,7 @@ def choose(monkeypatch):
         (QUEUE, {"tensor_parallel_size": 2}, GRAPHS),
         (QUEUE, {"memory": 80e9}, GRAPHS),
         (QUEUE, {"hopper": True}, GRAPHS),
-        (QUEUE | {"MODEL_BASE_PATH": "/volume"}, {"is_mig_slice": True, "is_moe": True}, EAGER),
+        (QUEUE | VOLUME, {"is_mig_slice": True, "is_moe": True}, EAGER),
         (QUEUE | {"ENFORCE_EAGER": "false"}, {}, GRAPHS),
         (QUEUE | {"ENFORCE_EAGER": "true"}, {"enforce_eager": True, "is_moe": True}, set()),
         (QUEUE | {"COMPILATION_CONFIG": "{}"}, {"is_mig_slice": True}, COMPILED),

@@ -5,23 +5,58 @@ import re
 from typing import Any
 
 from rich import filesize
+from vllm import AsyncEngineArgs
 
 from podllm.engine.options import EngineOptions
 from podllm.engine.start.device import read_device
 from podllm.engine.start.failures import OUT_OF_MEMORY, TOO_FEW_STATE_BLOCKS, start_failure
+from podllm.engine.start.options.defaults import usage_context
 from podllm.engine.start.options.startup_profile import may_run_eagerly
 from podllm.errors import HostError
+from podllm.models.shape import Shape
 
 logger = logging.getLogger(__name__)
 
 _USUAL_SHARE = 0.92  # Of a GPU's memory. vLLM 0.32 takes this much, and 0.36 more.
-_SMALL_BATCH = 64
+_CUDA_BYTES = 1 << 30
+_SMALL_BATCH, _LEAST_ESTIMATE = 64, 16
 _SMALL_STEP_TOKENS = 2048  # vLLM's default on its smallest GPUs.
 # vLLM refuses each of these options below the other.
 _LOWER_BOUNDS = {
     "max_num_seqs": "max_num_active_seqs",
     "max_num_batched_tokens": "max_num_scheduled_tokens",
 }
+# With any of these, the size of the weights' files does not tell the size of the cache.
+_UNCOUNTED = (
+    *("quantization", "cpu_offload_gb", "offload_group_size", "enable_expert_parallel"),
+    *("kv_cache_memory_bytes", "num_gpu_blocks_override"),
+)
+
+
+def fit_batch_to_state(engine: EngineOptions, config: Any, weights_bytes: int) -> None:
+    """Lower a hybrid's batch to what its cache can hold. `config` is the `ModelConfig`.
+
+    vLLM refuses a batch that is too large only once it has loaded and compiled the model.
+    """
+    args = engine.args
+    is_counted = not any(getattr(args, name) for name in _UNCOUNTED)
+    if not (config.is_hybrid and is_counted and _is_unset(engine, "max_num_seqs")):
+        return
+    dtypes = args.kv_cache_dtype, args.mamba_ssm_cache_dtype
+    try:
+        shape = Shape.read(config.hf_text_config.to_dict(), config.dtype.itemsize, *dtypes)
+    except ValueError:
+        return
+    if not (shape.state_bytes and (memory := read_device().memory)):
+        return
+    gpus = args.tensor_parallel_size * args.pipeline_parallel_size
+    cache = gpus * (memory * (args.gpu_memory_utilization or _USUAL_SHARE) - _CUDA_BYTES)
+    shortest_sequence = shape.recurrent_layers * shape.state_bytes + shape.block()[1]
+    batch = max(int((cache - weights_bytes) / shortest_sequence), _LEAST_ESTIMATE)
+    usual = AsyncEngineArgs.get_batch_defaults(gpus)[1][usage_context(engine.settings)]
+    if batch < min(usual, args.max_num_batched_tokens or usual):
+        engine.override("max_num_seqs", batch)
+        logger.info("MAX_NUM_SEQS is %d, since the GPU holds the state of about that many.", batch)
 
 
 class Footprint:

@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm import platforms
 
-from podllm.config.settings import ALWAYS_ON, RUNPOD_VOLUME, Settings
+from podllm.config.settings import ALWAYS_ON, Settings
 from podllm.engine.options import EngineOptions
 from podllm.engine.start.device import Device, read_device
 from podllm.models.files import is_mistral_format
@@ -85,9 +85,10 @@ def _why_compiling_pays(settings: Settings, environ: Mapping[str, str]) -> str |
         return "this is no serverless worker"
     if environ.get(ALWAYS_ON):
         return "the endpoint has workers that are always on"
-    base = settings.model_base_path
-    # RunPod's model cache also appears there, with no volume behind it.
-    if base and (base != RUNPOD_VOLUME or (os.path.ismount(base) and os.access(base, os.W_OK))):
+    # A baked model's folder, or the one that holds RunPod's model cache, goes with the container.
+    base = Path(settings.model_base_path or "/").expanduser().resolve()
+    folders = (base, *base.parents)[:-1]
+    if any(os.path.ismount(folder) and os.access(folder, os.W_OK) for folder in folders):
         return f"{base} keeps the result"
     return None
 

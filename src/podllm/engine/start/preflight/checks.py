@@ -15,6 +15,7 @@ from podllm.engine.lora.preflight import (
 from podllm.engine.options import EngineOptions
 from podllm.engine.sparse.startup import plan_sparse_attention
 from podllm.engine.start.options.defaults import apply_defaults, use_local_paths
+from podllm.engine.start.options.footprint import fit_batch_to_state
 from podllm.engine.start.options.parser import Parser, parse_options
 from podllm.engine.start.options.rope import read_rope
 from podllm.engine.start.options.startup_profile import apply_profile
@@ -64,6 +65,7 @@ def run_checks(
     hardware.fit_gpus(engine, model_config, hardware.visible_gpus(), here=starting)
     plan_adapter_sources(engine, model_config, config.settings, findings)
     check_adapter_weights(engine, model_config, found, findings)
+    fit_batch_to_state(engine, model_config, model.weights_bytes)
     apply_profile(engine, model_config, model, config.environ)
     if not findings.problems:
         choose_parsers(engine, model_config, model)
