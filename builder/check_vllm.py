@@ -43,6 +43,7 @@ EVERY_KIND = [
     "engine/test_adapters_on_demand.py",
     "engine/test_removed_adapters.py",
     "engine/test_other_models.py",
+    "engine/test_many_images.py",
     "engine/sparse/test_on_the_engine.py",
     "engine/runtime",
     "engine/preflight/test_options.py",

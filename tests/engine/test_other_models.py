@@ -17,6 +17,7 @@ from pyarrow import parquet
 
 from podllm import Generator, InvalidRequest
 from tests.batch.harness import REAL_BATCH, Batch
+from tests.support.images import blank_png, data_url
 from tests.support.jobs import call, route, run, texts
 from tests.support.models import fast_dtype
 from tests.support.servers import serve
@@ -106,7 +107,7 @@ def png(colour):
 
 
 def inline(colour):
-    return "data:image/png;base64," + base64.b64encode(png(colour)).decode()
+    return data_url(png(colour))
 
 
 def asking_about(url, **beside):
@@ -189,6 +190,8 @@ def test_images_and_where_they_may_come_from(media_host, tmp_path):
             (f"http://127.0.0.1:{port}/hop", "ALLOWED_MEDIA_DOMAINS"),
             ((tmp_path / "red.png").as_uri(), "ALLOWED_LOCAL_MEDIA_PATH"),
             ("data:image/png;base64,AAAA", "image"),
+            (data_url(blank_png(13_000, 13_000)), "VLLM_MAX_IMAGE_PIXELS is 80,000,000"),
+            (data_url(blank_png(14_000, 14_000)), "VLLM_MAX_IMAGE_PIXELS is 80,000,000"),
         ]:
             with pytest.raises(InvalidRequest, match=why):
                 run(server, asking_about(url))

@@ -14,6 +14,8 @@ from tests.support.fake_engine import FACTS
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 TURN, PART = {"role": "user", "content": ""}, {"type": "text", "text": "a"}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+LONG, VALUES = "a" * 600_000, "chat_template_kwargs"
 CUT = {"truncate_prompt_tokens": 100}
 ROUTES = {
     "/tokenize": frozenset({"prompt", "messages"}),
@@ -27,7 +29,19 @@ def route(path, **body):
     return {"openai_route": path, "openai_input": body}
 
 
+def calling(arguments):
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return [TURN, {"role": "assistant", "tool_calls": [call]}, TURN]
+
+
 COSTLY = {
+    "profile": (route(CHAT, messages=[TURN], chat_template_kwargs={"profile": LONG}), VALUES),
+    "media's key": (route(CHAT, messages=[TURN], chat_template_kwargs={"image_url": LONG}), VALUES),
+    "long key": (route(CHAT, messages=[TURN], chat_template_kwargs={LONG: 1}), VALUES),
+    "arguments": ({"messages": calling({"content": [{"image_url": LONG}]})}, "messages"),
+    "images": ({"messages": [TURN | {"content": [IMAGE] * 501}]}, "messages"),
+    "chat images": (route(CHAT, messages=[TURN | {"content": [IMAGE]}] * 501), "messages"),
+    "embed images": (route("/v1/embeddings", input=[[TURN | {"content": [IMAGE]}]] * 501), "input"),
     "metadata": ({"prompt": "a", "metadata": [[]] * 600_000}, "input"),
     "keys": ({"prompt": "a", "metadata": dict.fromkeys(map(str, range(300_000)))}, "input"),
     "turns": ({"messages": [TURN] * 10_001, **CUT}, "messages"),

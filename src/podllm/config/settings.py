@@ -103,6 +103,8 @@ class Settings(BaseModel):
     """Most prompts times samples in one job."""
     max_input_bytes: int = Field(default=20_000_000, ge=1)
     """Largest input of a job."""
+    max_media_bytes: int = Field(default=2_000_000_000, ge=1)
+    """Most memory that one prompt's images, audio and video may take when decoded."""
     max_schema_bytes: int = Field(default=256_000, ge=1)
     """Largest schema or grammar for structured output."""
     max_result_bytes: int = Field(default=10_000_000, ge=1)

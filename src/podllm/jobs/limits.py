@@ -17,10 +17,12 @@ from podllm.system import strict_json
 MAX_DEPTH = 100
 MAX_CONVERSATION_OBJECTS = 10_000
 MAX_RESPONSES_OBJECTS = 3000  # That route's validation takes four times as long for each.
+MAX_MEDIA_PARTS = 500
 MAX_PARAMETER_BYTES = 64_000
 _BYTES_PER_VALUE = 20
 _BYTES_PER_LOGPROB = 50
-_MEDIA_KEY = re.compile("image|audio|video|file|embeds")
+_MEDIA_KEY = re.compile("(image|audio|video)_url|input_audio|(image|audio|video|prompt)_embeds")
+_MEDIA_SOURCES = (("base64", "data"), ("url", "url"))  # Anthropic's types, each with its key.
 _NOT_TEXT = re.compile("^file$|embeds")
 _SCHEMA_FIELDS = ("structured_outputs", "response_format", "text", "output_config", "tools")
 _COPIED_PER_SAMPLE = {*SAMPLING_NAMES, "stop_sequences", "vllm_xargs", "kv_transfer_params"}
@@ -151,6 +153,9 @@ def _check_content(name: str, value: Any, route: str | None, model: ModelInfo) -
         if (count := sum(isinstance(one, dict) for level in levels(part) for one in level)) > most:
             excess = f"{name} holds {count:,} messages and parts, and the limit is {most:,}."
             raise InvalidRequest(f"{excess} Join some, or leave the oldest out.", name)
+        if count and (count := sum(one is None for one in _contents(part))) > MAX_MEDIA_PARTS:
+            excess = f"{name} holds {count:,} images, clips and videos"
+            raise InvalidRequest(f"{excess}, and the limit is {MAX_MEDIA_PARTS}.", name)
     if name == "tokens" and isinstance(value, list):
         if len(value) > (most := max(200_000, model.context)):
             raise InvalidRequest(f"tokens may hold {most:,} ids, got {len(value):,}", name)
@@ -168,7 +173,8 @@ def _check_bytes(name: str, value: Any, most: int, limit: str) -> None:
 
 def _check_text_size(name: str, value: Any, most: int, model: ModelInfo) -> None:
     """Refuse too much text, since tokenizing takes about 150 bytes of memory for each byte."""
-    if (size := sum(len(text.encode(errors="replace")) for text in _texts(value))) > most:
+    texts = filter(None, _contents(value, takes_media=name != "chat_template_kwargs"))
+    if (size := sum(len(text.encode(errors="replace")) for text in texts)) > most:
         detail = f"{name} has {size:,} bytes of text, and at most {most:,} are tokenized at once."
         message = context_length_message(f"{detail} Shorten it, or split it.", model)
         raise InvalidRequest(message, name)
@@ -189,17 +195,24 @@ def _least_tokens(prompt: Any, longest_token: int) -> float:
     return 0
 
 
-def _texts(value: Any) -> Iterator[str]:
-    """Yield the texts of a prompt or a conversation, without its media."""
+def _contents(value: Any, takes_media: bool = True) -> Iterator[str | None]:
+    """Yield the texts of a prompt or a conversation, and None for each piece of media.
+
+    Outside a message's content, as in a tool's arguments, all is text, the keys included.
+    """
     if isinstance(value, str):
         yield value
     elif isinstance(value, list):
         for part in value:
-            yield from _texts(part)
-    elif isinstance(value, dict) and value.get("type") != "base64":
+            yield from _contents(part, takes_media)
+    elif isinstance(value, dict):
         for name, part in value.items():
-            if not _MEDIA_KEY.search(name):
-                yield from _texts(part)
+            is_media = _MEDIA_KEY.fullmatch(name) or (value.get("type"), name) in _MEDIA_SOURCES
+            if takes_media and is_media and part:
+                yield None
+            else:
+                yield "" if takes_media else name
+                yield from _contents(part, takes_media and name in ("content", "output", "source"))
 
 
 def _check_depth(name: str, value: Any, most: int) -> None:

@@ -10,6 +10,7 @@ from vllm.renderers.inputs.preprocess import extract_prompt_components, parse_mo
 
 from podllm.engine.patches.reasoning import parse_reasoning, reasoning_options
 from podllm.engine.runtime.failures import job_failure
+from podllm.engine.runtime.image_tokens import TooManyImageTokens
 from podllm.errors import InvalidRequest
 from podllm.jobs import limits
 from podllm.jobs.engine_protocol import Conversation, ModelInfo, Prompt, Rendered
@@ -37,6 +38,9 @@ class Renderer:
                     [parse_model_prompt(config, prompt)],
                     TokenizeParams(max_total_tokens=context, **options),
                 )
+        except TooManyImageTokens as error:
+            message = limits.context_length_message(error.args[0], self._model)
+            raise InvalidRequest(message, field) from None
         except Exception as error:
             if getattr(error, "parameter", None) in ("input_tokens", "input_text"):
                 raise limits.too_long(field, f"over {context:,}", self._model) from None

@@ -15,8 +15,6 @@ from vllm.entrypoints.generate.beam_search.utils import BeamSearchSequence
 
 from podllm.config import Settings
 from podllm.engine.lora.serving import start_adapters
-from podllm.engine.patches.media import guard_media
-from podllm.engine.patches.media_cache import key_media_by_content
 from podllm.engine.patches.outputs import start_output_handler
 from podllm.engine.runtime import convert
 from podllm.engine.runtime.app import AppBuilder, describe_model
@@ -25,6 +23,8 @@ from podllm.engine.runtime.beams import beam_search
 from podllm.engine.runtime.cache_salt import caller_salt
 from podllm.engine.runtime.failures import job_failure
 from podllm.engine.runtime.health import Health
+from podllm.engine.runtime.media_loading import limit_media
+from podllm.engine.runtime.media_processing import MediaProcessing
 from podllm.engine.runtime.rendering import Renderer
 from podllm.engine.runtime.shared_llm import SharedLLM
 from podllm.engine.sparse.startup import start_sparse_attention
@@ -57,9 +57,9 @@ class VllmEngine:
         self.wait_broken = health.wait_broken
 
     async def start(self) -> None:
-        downloads = guard_media(self._args.allowed_media_domains)
+        downloads = limit_media(self._llm.model_config, self._settings.max_media_bytes)
         self._lifetime.push_async_callback(downloads.close)
-        key_media_by_content(self._llm.renderer)
+        MediaProcessing(self._llm.renderer)
         await self._llm.reset_mm_cache()
         self._sparsity = await start_sparse_attention(self._llm)
         self._app = await self._builder.open(self._llm, self._lifetime)

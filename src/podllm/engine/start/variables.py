@@ -22,6 +22,7 @@ def set_variables(config: Config) -> None:
         "VLLM_MAX_N_SEQUENCES": config.settings.max_sequences_per_job,
         # With several GPUs, a freeze in mid-step would outlast this. ENGINE_STALL_TIMEOUT remains.
         "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": 2_000_000,  # ZeroMQ's longest wait is 2**31 ms.
+        "VLLM_MAX_IMAGE_PIXELS": 80_000_000,  # Processing takes over 10 bytes for each.
         # A SageMaker library that vLLM imports would read our LOG_LEVEL, and log needless warnings.
         "SAGEMAKER_CONTAINER_LOG_LEVEL": "ERROR",
     }
