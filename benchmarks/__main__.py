@@ -9,7 +9,16 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.conditions import HANG_TIMEOUT_S, Conditions
-from benchmarks.parts import download, large_batch, offline, parsed, scaling, sweep, worker
+from benchmarks.parts import (
+    constraints,
+    download,
+    large_batch,
+    offline,
+    parsed,
+    scaling,
+    sweep,
+    worker,
+)
 from benchmarks.report import describe_machine, replace_section
 from benchmarks.rounds import take_turns
 from builder.tools import ROOT, nvidia_gpus
@@ -24,6 +33,7 @@ PARTS = {
     "sweep": sweep.PART,
     "offline": offline.PART,
     "download": download.PART,
+    "constraints": constraints.PART,
 }
 CONTENDERS = list(dict.fromkeys(name for part in PARTS.values() for name in part.contenders))
 PAGE = ROOT / "docs/development/benchmarks.md"

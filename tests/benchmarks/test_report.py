@@ -1,7 +1,16 @@
 import pytest
 
 from benchmarks.__main__ import PAGE, PARTS
-from benchmarks.parts import download, large_batch, offline, parsed, scaling, sweep, worker
+from benchmarks.parts import (
+    constraints,
+    download,
+    large_batch,
+    offline,
+    parsed,
+    scaling,
+    sweep,
+    worker,
+)
 from benchmarks.queued_worker import FORMS
 from benchmarks.report import number, replace_section
 
@@ -58,6 +67,21 @@ def test_a_download_is_held_against_the_hub_clients_better_mode(tmp_path):
     table = download.report(results, tmp_path)
     assert cells(table, http) == ["100", "-", "90", "0.9x"]
     assert cells(table, xet) == ["200", "400", "300", "0.75x"]
+
+
+def test_constraints_are_held_to_their_limits_beside_vllm(tmp_path):
+    theirs = {"cpu_s 200 schemas": 4, "cpu_s one schema": 1}
+    ours = {"cpu_s 200 schemas": 6, "masks schemas 3": 13, "cpu_s one schema": 2}
+    ours |= {"processes no constraint": 5, "processes 200 schemas": 14, "vllm_masks schemas 3": 10}
+    results = {"vllm": theirs, "podllm": ours}
+    table = constraints.report(results, tmp_path)
+    assert cells(table, "200 schemas") == ["4", "6", "1.5x", "-, -", "-, 14"]
+    assert cells(table, "schemas", "3") == ["10", "13", "1.3x"]
+    assert constraints.shortfalls(results) == []
+
+    ours |= {"cpu_s 200 schemas": 7, "masks schemas 3": 14, "processes 200 schemas": 15}
+    cpu, masks, processes = constraints.shortfalls(results)
+    assert ("1.75x" in cpu, "1.40x" in masks, "10 more" in processes) == (True, True, True)
 
 
 def test_offline_speeds_are_held_against_llm_generate(tmp_path):
