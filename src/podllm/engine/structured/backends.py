@@ -42,6 +42,8 @@ _VLLM_BACKENDS = {
         "vllm.v1.structured_output.backend_lm_format_enforcer:LMFormatEnforcerBackend"
     ),
 }
+# As under xgrammar, any tokens may spell fixed text. To force the usual ones doubles a mask's cost.
+_ANY_TOKENS = '%llguidance {"no_forcing": true}\n'
 # Guidance's default limits hold a token to some milliseconds. A lexer state takes up to 2 kB.
 ENGINE_LIMITS = {"max_lexer_states": 20_000}
 # The defaults refuse much that fits the budget, such as an object with 800 optional properties.
@@ -129,7 +131,7 @@ class Backends:
             return [other]
         with suppress(ReadDifferently):
             if self._suits_guidance and constraint.structural_tag:
-                grammar = tag_as_lark(json.loads(text), self._markers)
+                grammar = _ANY_TOKENS + tag_as_lark(json.loads(text), self._markers)
                 return [Candidate("guidance", lambda: grammar, is_bounded=True), other]
             if self._suits_guidance and not any(marker in text for marker in self._markers):
                 if constraint.regex is not None:
@@ -157,7 +159,11 @@ class Backends:
 
     def _serialize(self, kind: Any, text: str) -> str:
         options = self._options.disable_any_whitespace, self._options.disable_additional_properties
-        return str(serialize_guidance_grammar(kind, text, *options))
+        grammar = str(serialize_guidance_grammar(kind, text, *options))
+        if kind not in (StructuredOutputOptions.JSON, StructuredOutputOptions.JSON_OBJECT):
+            return grammar
+        schema = json.loads(grammar)["grammars"][0]["json_schema"]
+        return f"{_ANY_TOKENS}start: %json {json.dumps(schema)}"
 
     def _load_for_guidance(self, grammar: str, limits: dict[str, Any]) -> NewMatcher:
         tokenizer = self._guidance_tokenizer

@@ -38,18 +38,18 @@ class MaskFiller:
     def fill(self, orders: list[Order], guard: Callable[[int, float], None] | None = None) -> Ends:
         """`guard` is told the job and the budget before each token. The engine has none."""
         budget, ends, spent = self._budget, Ends(), defaultdict[int, float](float)
-        began = time.thread_time()
+        cpu = time.thread_time()
         for order in orders:
             sequence, job, _, tokens, _, rows = order
             if spent[job] > budget.step_seconds:
                 ends[sequence] = 0, _too_many_sequences(budget)
                 continue
+            began, free = time.perf_counter(), budget.free_seconds * max(len(tokens), len(rows))
             if end := self._follow(order, guard):
                 ends[sequence] = end
-            now = time.thread_time()
-            excess = now - began - budget.free_seconds * max(len(tokens), len(rows))
-            began = now
-            if excess > 0:
+            if (took := time.perf_counter() - began) > free:  # The CPU's clock is slow to read.
+                before, cpu = cpu, time.thread_time()
+                excess = max(min(took, cpu - before) - free, 0)
                 spent[job] += excess
                 if not guard and excess > budget.quick_seconds:
                     ends[sequence] = 0, OverLimit()
