@@ -8,9 +8,11 @@ from dataclasses import replace
 import pytest
 from yarl import URL
 
-from benchmarks import soak
 from benchmarks.costly_jobs import Trial
-from benchmarks.soak import Order, audit, footprint, growth, make_order
+from benchmarks.soak import __main__ as soak
+from benchmarks.soak.audit import audit
+from benchmarks.soak.memory import footprint, growth
+from benchmarks.soak.orders import Order, make_order
 from tests.support.process import Process
 from tests.support.queue import Job, Request
 
@@ -27,7 +29,7 @@ def job_with(chunks, *results):
     return Job("job", ORDER.input, chunk_uploads=uploads, result_uploads=list(results))
 
 
-def test_a_repeat_is_excused_only_when_its_reply_was_lost():
+def test_a_numbered_repeat_is_excused_only_when_its_reply_was_lost():
     job = job_with([CHUNKS[0], *CHUNKS], upload(output=CHUNKS))
     assert audit(ORDER, job, {id(job.chunk_uploads[0])}) is None
     assert audit(ORDER, job, set()) == "its stream differs from its result"
@@ -40,11 +42,46 @@ def test_a_repeat_is_excused_only_when_its_reply_was_lost():
         (ORDER, job_with(CHUNKS, upload(output=CHUNKS), upload(output=CHUNKS)), "2 times"),
         (ORDER, job_with([], upload(error='{"error": {"message": "Broke"}}')), "Broke"),
         (ORDER, job_with(CHUNKS[:1], upload(output=CHUNKS[:1])), "wrong length"),
+        (ORDER, job_with([{"seq": 1}], upload(output=[{"seq": 1}])), "would not show a repeat"),
         (replace(ORDER, tokens=None), job_with(CHUNKS, upload(output=CHUNKS)), "not refused"),
     ],
 )
 def test_a_wrong_ending_is_noticed(order, job, problem):
     assert problem in audit(order, job, set())
+
+
+PLAIN = replace(ORDER, input={"openai_input": {"stream": True}, "number_chunks": False})
+ERROR = 'data: {"error": {}}'
+EVENTS = ["data: a", 'data: {"completion_tokens": 2}']
+
+
+@pytest.mark.parametrize(
+    ("chunks", "in_doubt", "problem"),
+    [
+        (EVENTS, False, None),
+        ([EVENTS[0], ERROR, ERROR], True, None),
+        ([EVENTS[0], ERROR], False, "its stream failed for no reason"),
+        ([EVENTS[0], *EVENTS], True, "its stream differs from its result"),
+        ([EVENTS[0]], True, "its stream differs from its result"),
+        ([EVENTS[0], EVENTS[0], ERROR], True, "its failed stream differs from its result"),
+    ],
+)
+def test_a_stream_without_numbers_may_fail_and_never_repeat(chunks, in_doubt, problem):
+    job = job_with(chunks, upload(output=EVENTS))
+    assert audit(PLAIN, job, {id(job.chunk_uploads[0])}, in_doubt) == problem
+
+
+@pytest.mark.parametrize(("second", "is_wrong"), [(ERROR, False), (EVENTS[0], True)])
+def test_a_repeat_counts_in_a_cancelled_stream_too(second, is_wrong):
+    job = replace(job_with([EVENTS[0], second]), input=PLAIN.input, cancelled=True)
+    assert bool(audit(PLAIN, job, {id(job.chunk_uploads[0])})) is is_wrong
+
+
+def test_an_answer_that_breaks_its_constraint_is_noticed():
+    chunks = [{"seq": 0, "choices": [{"text": "yes"}]}]
+    job = job_with(chunks, upload(output=chunks))
+    assert audit(replace(ORDER, pattern="yes|no"), job, set()) is None
+    assert "breaks its constraint" in audit(replace(ORDER, pattern="no"), job, set())
 
 
 def test_growth_is_counted_after_the_warm_up():

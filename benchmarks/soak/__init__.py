@@ -1,0 +1,1 @@
+"""`make soak`: a long run of a real worker under faults."""
