@@ -42,13 +42,18 @@ def stream(url: str, key: str, prompt: str, max_tokens: int = 64) -> Iterator[st
         "use_openai_format": False,
     }
     job_id = call(f"{url}/run", key, {"input": job_input})["id"]
-    next_seq = 0
+    pieces: list[str] = []
     while True:
         news = call(f"{url}/stream/{job_id}", key)
         for chunk in (item["output"] for item in news["stream"]):
-            if chunk.get("seq") == next_seq:  # A chunk can come twice, and an error has no seq.
-                next_seq += 1
-                yield chunk["choices"][0]["text"]
+            if "error" in chunk:
+                raise JobFailed(chunk["error"]["message"])
+            seq, text = chunk["seq"], chunk["choices"][0]["text"]
+            if seq == len(pieces):
+                pieces.append(text)
+                yield text
+            elif pieces[seq : seq + 1] != [text]:  # Anything but a repeat, which is dropped.
+                raise JobFailed("A chunk was lost, or another worker began the job again.")
         if not news["stream"]:
             if news["status"] not in OPEN_STATUSES:
                 break

@@ -8,6 +8,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from tests.client.scripted_endpoint import scripted
 from tests.e2e.test_example_clients import EXAMPLES, run
 
 
@@ -62,3 +63,13 @@ async def test_the_openai_example_does_not_repeat_a_chat_that_was_cut(fake_serve
     async with edge(fake_server.url, lambda paths: 524 if paths[1:] else None) as (url, paths):
         await run_example("openai_client.py", url)
     assert paths == ["/openai/v1/models", "/openai/v1/chat/completions"]
+
+
+@pytest.mark.parametrize(
+    ("second", "printed", "code"), [((0, "a"), "ab\n", 0), ((0, "z"), "a", 1), ((2, "c"), "a", 1)]
+)
+async def test_the_streaming_example_drops_a_repeat_and_splices_nothing(second, printed, code):
+    chunks = [{"seq": n, "choices": [{"text": text}]} for n, text in [(0, "a"), second, (1, "b")]]
+    async with scripted(lambda _: {"status": "COMPLETED", "chunks": chunks}) as endpoint:
+        done = await run_example("stream_client.py", endpoint.url)
+    assert (done.stdout, done.returncode) == (printed, code)
