@@ -127,6 +127,7 @@ def main() -> int:
         variables["KV_CACHE_MEMORY_BYTES"] = "100M"  # A larger one fills all along, like a leak.
         variables["MM_PROCESSOR_CACHE_GB"] = 0.01  # So does this.
         variables["MM_PROCESSOR_KWARGS"] = '{"do_image_splitting": false}'
+        variables["SKIP_MM_PROFILING"] = True
         variables["ENGINE_STALL_TIMEOUT"] = STALL_SECONDS  # A freeze outlasts it, and is no stall.
         with Process(ROOT / "handler.py", **variables, **queue.environment) as worker:
             worker.wait_for(READY)
