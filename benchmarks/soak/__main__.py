@@ -120,12 +120,13 @@ def main() -> int:
     if options.jobs < SAMPLES:
         parser.error(f"--jobs must be at least {SAMPLES}")
     with tempfile.TemporaryDirectory() as folder, Queue(round_trip=0.01, ping_ms=1000) as queue:
-        model = make_fast_vision_model(Path(folder), context=4096)
+        # Small tiles, or the images in flight would move the memory more than a leak does.
+        model = make_fast_vision_model(Path(folder), context=4096, side=64)
         variables = {"MODEL_NAME": model, "DTYPE": fast_dtype(), "MAX_NUM_SEQS": BATCH_SIZE}
         # So that no step of the engine is a pause: none is large, and none compiles a kernel.
         variables |= {"MAX_NUM_BATCHED_TOKENS": 256, "TORCHDYNAMO_DISABLE": 1}
         variables["KV_CACHE_MEMORY_BYTES"] = "100M"  # A larger one fills all along, like a leak.
-        variables["MM_PROCESSOR_CACHE_GB"] = 0.01  # So does this.
+        variables["MM_PROCESSOR_CACHE_GB"] = 0.001  # So does this.
         variables["MM_PROCESSOR_KWARGS"] = '{"do_image_splitting": false}'
         variables["SKIP_MM_PROFILING"] = True
         variables["ENGINE_STALL_TIMEOUT"] = STALL_SECONDS  # A freeze outlasts it, and is no stall.

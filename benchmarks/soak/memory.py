@@ -2,6 +2,7 @@
 
 import re
 import statistics
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -15,14 +16,16 @@ LEAST_JOBS_FOR_GROWTH = 10_000  # The engine needs a quarter of these to warm up
 
 def footprint(worker: Process) -> dict[str, float]:
     """Mapped files are left out: a host that evicts them would hide a leak of the same size."""
-    processes = [psutil.Process(worker.pid), *worker.descendants()]
-    used = processes[0].memory_info()
-    own = (used.rss - used.shared) / 1e6
-    # Forked children share pages, which count once here.
-    rollups = "".join(Path(f"/proc/{one.pid}/smaps_rollup").read_text() for one in processes[1:])
-    children = [int(size) * 1024 / 1e6 for size in re.findall(r"Pss_Anon: +(\d+)", rollups)]
-    files = sum(process.num_fds() for process in processes)
-    return dict(zip(MOST_GROWTH, (own, sum(children), files), strict=True))
+    process = psutil.Process(worker.pid)
+    used, children, files = process.memory_info(), 0, process.num_fds()
+    for child in worker.descendants():
+        with suppress(psutil.NoSuchProcess, ProcessLookupError, FileNotFoundError):
+            # Forked children share pages, which count once here.
+            rollup = Path(f"/proc/{child.pid}/smaps_rollup").read_text()
+            children += 1024 * sum(map(int, re.findall(r"Pss_Anon: +(\d+)", rollup)))
+            files += child.num_fds()
+    figures = (used.rss - used.shared) / 1e6, children / 1e6, files
+    return dict(zip(MOST_GROWTH, figures, strict=True))
 
 
 def growth(samples: list[float]) -> tuple[float, float]:

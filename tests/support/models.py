@@ -67,18 +67,21 @@ def make_fast_model(
     return folder
 
 
-def make_fast_vision_model(folder: Path, *, context: int = 8192) -> Path:
+def make_fast_vision_model(folder: Path, *, context: int = 8192, side: int = 512) -> Path:
     """Write the fast model with a one-layer random image encoder, behind SmolVLM's processor.
 
-    An image takes up to 1,139 tokens, or 67 with `do_image_splitting` off.
+    An image takes up to 1,139 tokens, or 67 with `do_image_splitting` off. `side` is a tile's.
     """
     make_fast_model(folder, context=context, vocabulary=49280)
     text = json.loads((folder / "config.json").read_text())
     source = Path(snapshot_download(SMOL_VISION, allow_patterns=_PROCESSOR_FILES))
     for name in _PROCESSOR_FILES:
         shutil.copyfile(source / name, folder / name)
+    processor = folder / "preprocessor_config.json"
+    sizes = {"size": {"longest_edge": 4 * side}, "max_image_size": {"longest_edge": side}}
+    processor.write_text(json.dumps(json.loads(processor.read_text()) | sizes))
 
-    hidden, patch, side, scale = 32, 16, 512, 4
+    hidden, patch, scale = 32, side // 32, 4
     vision = {"hidden_size": hidden, "intermediate_size": hidden, "num_attention_heads": 1}
     vision |= {"num_hidden_layers": 1, "patch_size": patch, "image_size": side}
     config = {
