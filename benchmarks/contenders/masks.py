@@ -42,8 +42,9 @@ def constraint(kind: str, number: int) -> dict[str, Any]:
     if kind == "grammars":
         return {"grammar": _GRAMMAR.format(most=20 + number)}
     types = {"title": "string", "stars": "integer", "summary": "string", "refund": "boolean"}
-    item = {"type": "object", "properties": {key: {"type": one} for key, one in types.items()}}
-    item |= {"required": list(types), "additionalProperties": False}
+    closed = {"required": list(types), "additionalProperties": False}
+    fields = {key: {"type": one} for key, one in types.items()}
+    item = {"type": "object", "properties": fields, **closed}
     return {"json": {"type": "array", "items": item, "maxItems": 20 + number}}
 
 

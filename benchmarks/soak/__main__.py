@@ -1,6 +1,7 @@
 """Sends mixed jobs to a real worker through faults, cancels and freezes, and accounts for each."""
 
 import argparse
+import math
 import random
 import re
 import sys
@@ -36,7 +37,7 @@ def try_idle_freeze(worker: Process, queue: Queue, seconds: float) -> list[str]:
         queue.poll_seconds = usual
         queue.wait_until(lambda: not queue.open_polls)
         job = queue.submit({"prompt": "Hi", "max_tokens": 1})
-    status, waited = job.wait().status, job.taken_at - job.submitted_at
+    status, waited = job.wait().status, (job.taken_at or math.inf) - job.submitted_at
     print(said := f"After an idle freeze, a job was taken in {waited:.2f} s: {status}.")
     return [said] * (waited > MOST_SECONDS_AFTER_THAW or status != "COMPLETED")
 

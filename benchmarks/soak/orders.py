@@ -26,15 +26,14 @@ def make_constraint(chance: random.Random) -> tuple[dict[str, Any], str]:
     """Return a new constraint, and a regular expression of the answers that it allows."""
     key, *choices = ("".join(chance.choices(string.digits, k=5)) for _ in range(4))
     one_of = f"({'|'.join(choices)})"
-    schema = {"type": "object", "properties": {key: {"enum": choices}}, "required": [key]}
-    schema["additionalProperties"] = False
-    return chance.choice(
-        [
-            ({"guided_choice": choices}, one_of),
-            ({"guided_regex": f"{key}[a-z]{{3}}"}, f"{key}[a-z]{{3}}"),
-            ({"guided_json": schema}, rf'\s*{{\s*"{key}"\s*:\s*"{one_of}"\s*}}\s*'),
-        ]
-    )
+    closed = {"required": [key], "additionalProperties": False}
+    schema = {"type": "object", "properties": {key: {"enum": choices}}, **closed}
+    kinds: list[tuple[dict[str, Any], str]] = [
+        ({"guided_choice": choices}, one_of),
+        ({"guided_regex": f"{key}[a-z]{{3}}"}, f"{key}[a-z]{{3}}"),
+        ({"guided_json": schema}, rf'\s*{{\s*"{key}"\s*:\s*"{one_of}"\s*}}\s*'),
+    ]
+    return chance.choice(kinds)
 
 
 def make_image(chance: random.Random) -> dict[str, Any]:
@@ -44,8 +43,8 @@ def make_image(chance: random.Random) -> dict[str, Any]:
 
 
 def make_order(chance: random.Random) -> Order:
-    shares = {"prompt": 6, "prompts": 2, "messages": 2, "openai": 5, "invalid": 1}
-    shares |= {"constraint": 1, "image": 0.2}
+    shares = {"prompt": 30, "prompts": 10, "messages": 10, "openai": 25, "invalid": 5}
+    shares |= {"constraint": 5, "image": 1}
     (kind,) = chance.choices(list(shares), list(shares.values()))
     # A new text of old words. New words would fill the tokenizer's cache, which looks like a leak.
     text = f"Story {' '.join(chance.choices(string.digits, k=9))}:"
