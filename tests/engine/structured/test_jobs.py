@@ -96,6 +96,7 @@ def mistral(tmp_path_factory):
     with serve(
         MODEL_NAME=folder,
         TOKENIZER_MODE="mistral",
+        DTYPE="float32",
         SPECULATIVE_CONFIG='{"method": "ngram", "num_speculative_tokens": 3}',
         MAX_MODEL_LEN=1024,
     ) as server:
@@ -163,3 +164,9 @@ def test_a_constraint_holds_under_speculative_decoding(mistral, constraint):
     job = {"prompt": "x a x b " * 30, "temperature": 1, "seed": 1, "n": 4, "max_tokens": 200}
     for text in texts(run(mistral, job | constraint)):
         assert re.fullmatch("(x [ab] ){8}[0-9]", text)
+
+
+def test_drafts_are_judged_under_the_jobs_own_sampling(mistral):
+    job = {"prompt": "x a x b " * 30, "guided_regex": "(x [a-f] ){16}", "max_tokens": 200}
+    greedy = texts(run(mistral, job | {"temperature": 0}))
+    assert texts(run(mistral, job | {"temperature": 1.5, "top_p": 1e-6})) == greedy

@@ -21,7 +21,7 @@ from vllm.platforms import current_platform
 from podllm.engine.lora.patch_calls import offer_adapter_calls
 from podllm.engine.options import EngineOptions
 from podllm.engine.patches import children
-from podllm.engine.patches.cpu_seeds import pause_seeds_in_prefill
+from podllm.engine.patches.cpu_sampling import mend_cpu_sampling
 from podllm.engine.patches.imports import import_compiler
 from podllm.engine.patches.startup import inspecting_models_quickly
 from podllm.engine.runtime.app import AppBuilder
@@ -170,14 +170,14 @@ def _set_up_core(folder: str) -> None:
     Path(folder, f"{os.getpid()}.session").touch()  # The core leads a session of its own.
     offer_adapter_calls()  # With one rank, the model runs in the core.
     cpu_fork.set_up_core()
-    pause_seeds_in_prefill()
+    mend_cpu_sampling()
     use_compiled_constraints()
 
 
 def _set_up_worker() -> None:
     offer_adapter_calls()
     cpu_fork.set_up_worker()
-    pause_seeds_in_prefill()
+    mend_cpu_sampling()
 
 
 @contextmanager

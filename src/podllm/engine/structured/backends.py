@@ -5,10 +5,10 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import Any
 
 import llguidance
 import xgrammar
@@ -55,7 +55,8 @@ _POOL_LIMITS = {
 }
 
 
-class Candidate(NamedTuple):
+@dataclass(frozen=True)
+class Candidate:
     backend: str
     compile: Callable[[], Any]
     """Returns what the back end can load in another process."""
@@ -64,7 +65,8 @@ class Candidate(NamedTuple):
     has_json: bool = False
 
 
-class Compiled(NamedTuple):
+@dataclass(frozen=True)
+class Compiled:
     backend: str
     source: Any
     has_json: bool
@@ -102,7 +104,7 @@ class Backends:
         candidates = self._in_order(constraint, is_mistral_lark)
         has_json = constraint.json or constraint.json_object or constraint.structural_tag
         if (has_json or is_mistral_lark) and self._name in ("xgrammar", "guidance"):
-            return [one._replace(has_json=True) for one in candidates]
+            return [replace(one, has_json=True) for one in candidates]
         return candidates  # The other back ends bound white space themselves.
 
     def load(self, compiled: Compiled, limits: dict[str, Any] = _POOL_LIMITS) -> NewMatcher:

@@ -5,6 +5,7 @@ import pickle
 import re
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -60,7 +61,8 @@ def compile_to_file(
             raise
         yield {"result": True, "refusal": str(error).strip()[:_LONGEST_REFUSAL] or repr(error)}
         return
-    compiled = compiled._replace(
+    compiled = replace(
+        compiled,
         fits_engine=is_quick and candidate.is_bounded,
         loads_slowly=time.process_time() - began > budget.mask_seconds,
     )
@@ -72,7 +74,7 @@ def compile_to_file(
         first_mask = b""
     limit_time(0)
     try:
-        path.write_bytes(pickle.dumps(compiled._replace(first_mask=first_mask)))
+        path.write_bytes(pickle.dumps(replace(compiled, first_mask=first_mask)))
     except OSError as error:
         yield {"result": True, "host_error": error}
     else:
