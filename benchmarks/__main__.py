@@ -26,14 +26,14 @@ from tests.support.models import fast_dtype, make_fast_model
 from tests.support.process import Process
 
 PARTS = {
+    "constraints": constraints.PART,
+    "offline": offline.PART,
+    "download": download.PART,
     "worker": worker.PART,
     "large": large_batch.PART,
     "parsed": parsed.PART,
     "scaling": scaling.PART,
     "sweep": sweep.PART,
-    "offline": offline.PART,
-    "download": download.PART,
-    "constraints": constraints.PART,
 }
 CONTENDERS = list(dict.fromkeys(name for part in PARTS.values() for name in part.contenders))
 PAGE = ROOT / "docs/development/benchmarks.md"

@@ -8,6 +8,7 @@ import pytest
 
 from tests.endpoint.callers import connect, job, send_crowd, text_of
 from tests.support.fake_engine import counted
+from tests.support.models import fast_dtype
 from tests.support.ports import reserved_port
 from tests.support.process import READY, ROOT, Process
 from tests.support.servers import FAKE
@@ -83,7 +84,8 @@ async def test_real_vllm_loads_serves_a_crowd_and_is_reported_dead(fast_model):
         digit = client % 10
         return {"allowed_token_ids": [TOKEN_OF_ZERO + digit]}, str(digit) * tokens
 
-    with load_balancer(ROOT / "handler.py", MODEL_NAME=fast_model) as (server, http, health):
+    model = {"MODEL_NAME": fast_model, "DTYPE": fast_dtype()}
+    with load_balancer(ROOT / "handler.py", **model) as (server, http, health):
         assert health.get("/ping").status_code == 204
         server.wait_for(READY)
         await send_crowd(str(http.base_url), repeating_a_digit)

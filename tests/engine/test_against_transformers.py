@@ -15,6 +15,7 @@ def reference():
     import torch
     from transformers import AutoModelForCausalLM
 
+    torch.set_num_threads(1)  # More would spin, waiting for the cores that the engines have.
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     return model.requires_grad_(False)
 

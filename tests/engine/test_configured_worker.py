@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from podllm import Generator, InvalidRequest
 from tests.support.jobs import COUNT, FRANCE, route, run, texts
-from tests.support.models import SMOL
+from tests.support.models import SMOL, fast_dtype
 from tests.support.process import ROOT
 from tests.support.servers import serve
 
@@ -40,6 +40,7 @@ def server(tmp_path_factory):
     with serve(
         script=ROOT / "examples/guardrail.py",
         MODEL_NAME=SMOL,
+        DTYPE=fast_dtype(),
         MAX_MODEL_LEN=512,
         LORA_MODULES=f"noisy={make_adapter(tmp_path_factory.mktemp('adapter'))}",
         ENABLE_AUTO_TOOL_CHOICE=True,

@@ -76,7 +76,7 @@ def test_transcription():
     speech = Path(__file__).parent / "data/weather.ogg"
     audio = base64.b64encode(speech.read_bytes()).decode()
     path, body = "/v1/audio/transcriptions", {"file": audio, "language": "en", "temperature": 0}
-    with serve(MODEL_NAME="openai/whisper-tiny") as server:
+    with serve(MODEL_NAME="openai/whisper-tiny", DTYPE=fast_dtype()) as server:
         text = route(server, path, **body, cache_salt="mine")["text"]
         assert "today" in text.lower()
         with Generator.connect(server.url) as llm:

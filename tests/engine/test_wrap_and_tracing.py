@@ -14,7 +14,7 @@ import requests
 from podllm.errors import InvalidRequest, read_error
 from tests.engine.test_cache_salt import LONG
 from tests.support.jobs import call, events
-from tests.support.models import SMOL
+from tests.support.models import SMOL, fast_dtype
 from tests.support.servers import serve
 from tests.support.shapes import CHAT, NAMES, answer_text, shapes
 
@@ -56,6 +56,7 @@ def server(receiver):
     with serve(
         flags=("--wrap", "tests.support.wraps:guard_if_asked"),
         MODEL_NAME=SMOL,
+        DTYPE=fast_dtype(),
         MAX_MODEL_LEN=2048,
         VLLM_API_KEY=KEY,
         DEFAULT_SYSTEM_PROMPT=DEFAULT,
