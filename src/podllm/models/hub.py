@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -40,6 +40,7 @@ PATIENCE = 330.0
 """Seconds, where no STARTUP_TIMEOUT applies. The hub counts calls in windows of five minutes."""
 _OUTAGE_PATIENCE = 60.0
 """For an answer that names no time."""
+_TLS_RECORD, _MOST_JOINED = 1 << 14, 8
 _TRIES = 6
 _AT_ONCE = 16
 
@@ -128,9 +129,20 @@ def _read_with_http(file: RemoteFile, offset: int) -> Generator[bytes, None, Non
             )
         hf_raise_for_status(response)
         repeated = 0 if response.status_code == 206 else offset  # Not every mirror can resume.
-        for piece in response.iter_bytes():
+        for piece in _joined(response.iter_bytes()):
             yield piece[repeated:]
             repeated = max(0, repeated - len(piece))
+
+
+def _joined(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Join reads of whole buffers, behind which more waits. Each piece costs a GIL handover."""
+    held = []
+    for piece in pieces:
+        held.append(piece)
+        if len(piece) % _TLS_RECORD or len(held) == _MOST_JOINED:
+            yield b"".join(held)
+            held.clear()
+    yield b"".join(held)
 
 
 def call_hub(
