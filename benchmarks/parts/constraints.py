@@ -30,7 +30,7 @@ MOST_CPU, MOST_MASK_TIME = 1.5, 1.3
 """As multiples of vLLM's."""
 MOST_MORE_PROCESSES = 9
 """Than with no constraint: six that compile and three that compute masks."""
-_RUNS = 2
+_RUNS = 3
 _OPTIONS = {
     "tool_call_parser": "hermes",
     "enable_auto_tool_choice": "true",
@@ -67,11 +67,11 @@ LOADS: dict[str, Callable[[random.Random], Body]] = {
 
 @contextmanager
 def vllm_server(conditions: Conditions) -> Iterator[tuple[Process, str]]:
+    """As podllm does, it keeps statistics for /metrics and logs a line for each request."""
     program = ["-m", "vllm.entrypoints.openai.api_server", *conditions.flags]
-    quiet = ["--disable-log-stats", "--disable-uvicorn-access-log"]
     with (
         reserved_port() as port,
-        Process(*program, *quiet, "--host", "127.0.0.1", "--port", port) as server,
+        Process(*program, "--host", "127.0.0.1", "--port", port) as server,
     ):
         server.wait_for("Application startup complete")
         yield server, f"http://127.0.0.1:{port}"
