@@ -87,6 +87,28 @@ async def test_a_constraint_means_what_it_does_to_xgrammar(
         assert not await rig.allows(fields, bad)
 
 
+async def test_short_choices_get_xgrammars_masks_with_no_process(auto, xgrammar):
+    fields = {"choice": ["yes", "yes, and no", " Yes", "not at all", "é😀", "1\n2"]}
+    pool = auto.pool()
+    with auto.new_processes() as started:
+        async with pool.compiled(fields) as path:
+            for seed in range(12):
+                answer = (await auto.usual_batch.add(path)).ramble(seed, most=40)
+                assert auto.tokenizer.decode(answer[:-1]) in fields["choice"]
+                ours = await auto.usual_batch.add(path)
+                async with xgrammar.sequence(fields) as theirs:
+                    for token in answer:
+                        assert ours.allowed() == theirs.allowed()
+                        assert (ours.takes([token]), theirs.takes([token])) == (True, True)
+        assert started() == []
+
+
+async def test_a_long_list_of_choices_is_followed_too(auto):
+    fields = {"choice": [f"label {number}" for number in range(500)]}
+    assert await auto.allows(fields, "label 499")
+    assert not await auto.allows(fields, "label 500")
+
+
 @pytest.mark.parametrize(
     ("fields", "good", "bad"),
     [

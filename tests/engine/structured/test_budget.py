@@ -23,7 +23,7 @@ from tests.engine.structured.rig import (
 
 pytestmark = pytest.mark.engine
 
-CHOICE = {"choice": ["aye", "nay"]}
+CHOICE = {"regex": "aye|nay"}  # A list of them would not go to the pool.
 DIGITS = {"grammar": 'root ::= "1" "2" "3" "4"'}
 EXPLOSIVE = AMBIGUOUS.replace("=", '= "123" |', 1)
 SLOW_TO_LOAD = {"json": optional_keys(2500)}

@@ -62,7 +62,7 @@ def test_a_costly_token_fails_its_job_with_the_cause(smol_server):
 
 def test_a_costly_compile_blocks_no_other_constraint(smol_server):
     costly = call(smol_server, "/run", {"input": GREEDY | {"guided_json": optional_keys(8000)}})
-    assert texts(run(smol_server, GREEDY | {"guided_choice": ["unblocked"]})) == ["unblocked"]
+    assert texts(run(smol_server, GREEDY | {"guided_regex": "unblocked"})) == ["unblocked"]
     assert call(smol_server, f"/status/{costly['id']}")["status"] == "IN_PROGRESS"
     assert call(smol_server, f"/cancel/{costly['id']}", {})["status"] == "CANCELLED"
 

@@ -57,8 +57,9 @@ async def test_an_ended_sequence_leaves_nothing_in_the_engine(auto):
         {"regex": "(x [ab] ){8}[0-9]"},
         {"json": {"type": "array", "items": {"enum": ["one and", "one or"]}, "minItems": 4}},
         {"grammar": 'root ::= ("x " [ab] " "){8} [0-9]'},
+        {"choice": ["one and one and two", "one and one or two", "one and", "one or one"]},
     ],
-    ids=["regex", "schema", "grammar"],
+    ids=["regex", "schema", "grammar", "choices"],
 )
 async def test_drafts_leave_no_trace_in_the_masks(auto, fields):
     chance, batch = random.Random(0), auto.usual_batch

@@ -21,6 +21,7 @@ from vllm.v1.structured_output.request import get_structured_output_key
 from vllm.v1.structured_output.utils import grammar_is_likely_lark
 
 from podllm.engine.structured.budget import check_counted_properties, objects_in
+from podllm.engine.structured.choices import LONGEST_LIST, ChoiceMatcher, Spellings
 from podllm.engine.structured.dialect import ReadDifferently, regex_as_lark
 from podllm.engine.structured.matchers import (
     BoundedBlanks,
@@ -91,6 +92,15 @@ class Backends:
             with suppress(Exception):  # It is raised again, to the job that needs this back end.
                 getattr(self, name)
 
+    def short_choices(self, choices: list[str] | None) -> Compiled | None:
+        """Return a list of choices that needs no compiling, and so no process of the pool."""
+        if not choices or self._options.backend != "auto" or not self._suits_guidance:
+            return None
+        text = "\n".join(choices)
+        if len(text) > LONGEST_LIST or any(marker in text for marker in self._markers):
+            return None
+        return Compiled("choices", [one.encode() for one in choices], False, fits_engine=True)
+
     def candidates(self, constraint: Any) -> list[Candidate]:
         if constraint.choice == []:
             raise ValueError("choice cannot be an empty list")
@@ -108,6 +118,8 @@ class Backends:
         return candidates  # The other back ends bound white space themselves.
 
     def load(self, compiled: Compiled, limits: dict[str, Any] = _POOL_LIMITS) -> NewMatcher:
+        if compiled.backend == "choices":
+            return partial(ChoiceMatcher, compiled.source, self._spellings)
         if compiled.backend == "guidance":
             new_matcher = self._load_for_guidance(compiled.source, limits)
         else:
@@ -148,6 +160,10 @@ class Backends:
         """The mask of the tokens that are all white space."""
         grammar = llguidance.grammar_from("regex", r"[ \t\r\n]+")
         return llguidance.LLMatcher(self._guidance_tokenizer, grammar).compute_bitmask()
+
+    @cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings(self._guidance_tokenizer)
 
     def _is_mistral_lark(self, constraint: Any) -> bool:
         tekken = is_mistral_tokenizer(self._tokenizer) and self._suits_guidance

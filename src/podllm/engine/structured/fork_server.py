@@ -31,10 +31,10 @@ function for that to run and a budget, and is sent the `exit_code` last."""
 class ForkServer:
     def __init__(self, config: Any, tokenizer: Any) -> None:
         self.folder = Path(socket_folder())
-        self._config = config
+        self._config, self.backends = config, Backends(config, tokenizer)
         self._replacement: subprocess.Popen[bytes] | None = None
         with _listen(self.folder) as listener:
-            self._first = Forked(partial(_serve_forked, Backends(config, tokenizer), listener))
+            self._first = Forked(partial(_serve_forked, self.backends, listener))
 
     async def ensure_running(self) -> None:
         """Replace a dead server by a new interpreter, and wait until that listens."""

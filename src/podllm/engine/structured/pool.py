@@ -86,7 +86,8 @@ class ConstraintPool:
         key = json.dumps(fields)
         if (constraint := self._constraints.get(key)) is None:
             path = self._server.folder / uuid4().hex
-            task = asyncio.create_task(self._compile(key, path), context=Context())
+            compiling = self._compile(key, fields.get("choice"), path)
+            task = asyncio.create_task(compiling, context=Context())
             constraint = self._constraints[key] = _Constraint(path, task)
         elif not constraint.users:
             self._idle.remove(key)
@@ -136,8 +137,11 @@ class ConstraintPool:
         constraint.refusal.cancel()
         constraint.path.unlink(missing_ok=True)
 
-    async def _compile(self, constraint: str, path: Path) -> str | None:
+    async def _compile(self, constraint: str, choices: list[str] | None, path: Path) -> str | None:
         """Return why no back end takes it, if none does."""
+        if short := self._server.backends.short_choices(choices):
+            path.write_bytes(pickle.dumps(short))
+            return None
         failures: list[str] = []
         while failure := self._failure(facts := await self._try(constraint, len(failures), path)):
             failures.append(f"{facts['backend']}: {failure}" if "backend" in facts else failure)

@@ -136,6 +136,8 @@ class _Constraint:
             self.first_mask, self._loads_slowly = compiled.first_mask, compiled.loads_slowly
             if compiled.fits_engine:
                 self.new_matcher = backends.load(compiled, ENGINE_LIMITS)
+                if compiled.backend == "choices":
+                    self.first_mask = bytes(self.new_matcher(frozenset()).mask())
         finally:  # What fails here is left to the pool.
             self.is_read = True
 
