@@ -77,6 +77,7 @@ def test_baking_records_every_build_argument_that_describes_the_model():
     assert {"model", "revision", "tokenizer", "tokenizer_revision"} <= names <= {*baked.RECORDED}
 
 
+@pytest.mark.long
 def test_installing_leaves_the_images_vllm_torch_and_fastapi_alone(image_python, tmp_path):
     (site,) = tmp_path.glob("lib/*/site-packages")
     add_package(site, "torch", "2.0.0+cu130")

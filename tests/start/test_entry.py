@@ -22,6 +22,7 @@ def try_input(text, command=(*FAKE, "handler"), **variables):
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_a_handler_that_used_torch_prints_the_real_output_and_nothing_else(fast_model, tmp_path):
     handler = tmp_path / "handler.py"
     guardrail = "import torch; torch.ones(512, 512) @ torch.ones(512, 512)\n"

@@ -7,6 +7,7 @@ from tests.support.servers import serve
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_a_cpus_kv_cache_takes_no_memory_until_it_is_used(fast_model):
     with serve(MODEL_NAME=fast_model, DTYPE=fast_dtype(), KV_CACHE_MEMORY_BYTES="2G") as server:
         assert run(server, {"prompt": "Hi", "max_tokens": 2})[0]["usage"]["output"] == 2

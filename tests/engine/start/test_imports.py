@@ -42,6 +42,7 @@ assert "vllm::any" in lowering.FALLBACK_ALLOW_LIST and "vllm::any" in graph.FALL
 
 
 @pytest.mark.engine
+@pytest.mark.long
 def test_what_this_model_does_not_need_is_imported_only_when_it_is_used():
     with Process("-c", PROGRAM, TORCHDYNAMO_DISABLE=0) as program:
         assert program.wait() == 0, program.log
