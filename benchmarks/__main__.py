@@ -53,7 +53,7 @@ def read_arguments(words: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    add("--rounds", type=int, help="by default 1 for scaling and sweep, else 3")
+    add("--rounds", type=int, help="by default 1 for constraints, scaling and sweep, else 3")
     add("--scale", type=float, default=1, help="the share of each load's jobs to run")
     add(
         "--option",
