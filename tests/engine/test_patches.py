@@ -63,11 +63,11 @@ BUGGY_HANDLER = """
 import podllm
 
 async def with_bugs(job, call_next):
-    from podllm.engine.patches import route_logprobs
+    from podllm.engine.patches import routes
     from podllm.engine.runtime import convert, shared_llm
 
     # Each is one of podllm's own calls, which now raises a TypeError.
-    convert.SamplingParams = route_logprobs._has_many = shared_llm._SMALLEST_GROUP = None
+    convert.SamplingParams = routes._has_many = shared_llm._SMALLEST_GROUP = None
     if job["input"].get("metadata") == "late":
         shared_llm._SMALLEST_GROUP = 8
     async for chunk in call_next(job):

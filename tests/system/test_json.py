@@ -1,5 +1,6 @@
 import json
 
+import numpy
 import pytest
 
 from podllm.system import strict_json
@@ -10,6 +11,10 @@ from podllm.system.threads import read_json
 def test_the_quick_encoder_writes_the_same_values(text):
     value = {"text": text, "logprobs": [None, -1e-9, 3], "top": {7: True}}
     assert json.loads(strict_json.dumps_plain(value)) == json.loads(strict_json.dumps(value))
+
+
+def test_the_quick_encoder_takes_a_subclass_that_a_wrap_has_set():
+    assert strict_json.dumps_plain({"top_p": numpy.float64(0.5)}) == b'{"top_p":0.5}'
 
 
 @pytest.mark.parametrize("count", [1, 50_000])

@@ -32,7 +32,7 @@ def dumps_plain(value: Any) -> bytes:
     """Serialise a value of only JSON's types and finite numbers, several times quicker."""
     try:
         return msgspec.json.encode(value)
-    except UnicodeEncodeError:
+    except (UnicodeEncodeError, TypeError):  # The second for a subclass, such as numpy's float.
         return dumps(value)
 
 

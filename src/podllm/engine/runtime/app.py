@@ -20,7 +20,7 @@ from vllm.utils.mistral import is_mistral_tokenizer
 
 from podllm.engine.options import EngineOptions
 from podllm.engine.patches.prefill import continue_prefills
-from podllm.engine.patches.route_logprobs import serialize_logprobs_off_loop
+from podllm.engine.patches.routes import share_event_loop
 from podllm.engine.patches.startup import tokenizer_copies_put_off
 from podllm.engine.patches.tool_parser import confine_tool_parser
 from podllm.engine.runtime.failures import own_bug
@@ -86,7 +86,7 @@ class AppBuilder:
             confine_tool_parser(app.state)
         if messages := getattr(app.state, "anthropic_serving_messages", None):
             continue_prefills(messages)
-        serialize_logprobs_off_loop(app.state)
+        share_event_loop(app.state)
         _answer_own_bugs_with_500(app)
         app.state.server = SimpleNamespace(should_exit=False)  # Its error handlers expect one.
         await lifetime.enter_async_context(app.router.lifespan_context(app))

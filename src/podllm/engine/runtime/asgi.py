@@ -19,7 +19,7 @@ Message = dict[str, Any]
 @asynccontextmanager
 async def call_app(app: Any, method: str, route: str, body: Message) -> AsyncIterator[Response]:
     content, content_type = (
-        _as_form(body) if route in AUDIO else (strict_json.dumps(body), "application/json")
+        _as_form(body) if route in AUDIO else (strict_json.dumps_plain(body), "application/json")
     )
     scope = {
         "type": "http",

@@ -1,24 +1,26 @@
-"""Has vLLM's routes serialize a long answer's logprobs off the event loop, which would stall."""
+"""Keeps vLLM's routes from stalling the event loop with many prompts or many logprobs."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 from typing import Any
 
+import msgspec
 from fastapi.responses import JSONResponse
 from vllm.entrypoints.openai.chat_completion import api_router as chat_route
 from vllm.entrypoints.openai.completion import api_router as completion_route
 from vllm.entrypoints.openai.responses import api_router as responses_route
+from vllm.entrypoints.serve.tokenize import api_router as tokenize_route
 
 from podllm.system import strict_json
 from podllm.system.patching import wrap
 from podllm.system.threads import compute
 
-_PURPOSE = "write many logprobs beside other jobs"
+_PURPOSE = "answer a large request beside other jobs"
 _MOST_TOKENS_INLINE = 100
 
 
-def serialize_logprobs_off_loop(state: Any) -> None:
+def share_event_loop(state: Any) -> None:
     """Call it on the app's state, once that is initialised."""
     if chat := getattr(state, "openai_serving_chat", None):
         completion = state.openai_serving_completion
@@ -26,7 +28,8 @@ def serialize_logprobs_off_loop(state: Any) -> None:
         wrap(state.openai_serving_responses, "responses_full_generator", _response, _PURPOSE)
         wrap(completion, "request_output_to_completion_response", _completion_body, _PURPOSE)
         wrap(completion, "create_completion", _completion, _PURPOSE)
-    for route in (chat_route, completion_route, responses_route):
+        wrap(completion, "_get_trace_headers", _after_a_turn, _PURPOSE)
+    for route in (chat_route, completion_route, responses_route, tokenize_route):
         vars(route)["JSONResponse"] = _QuickJSONResponse
 
 
@@ -38,7 +41,7 @@ class _QuickJSONResponse(JSONResponse):
 async def _chat(original: Any, request: Any, outputs: Any, /, *args: Any, **kwargs: Any) -> Any:
     ended = [output async for output in outputs][-1:]
     body = original(request, _replayed(ended), *args, **kwargs)  # It has nothing left to wait for.
-    return await (compute(asyncio.run, body) if _has_many(ended) else body)
+    return await (compute(_dumped, partial(asyncio.run, body)) if _has_many(ended) else body)
 
 
 async def _response(
@@ -64,7 +67,22 @@ def _completion_body(original: Any, outputs: Any, request: Any, /, *args: Any, *
 
 async def _completion(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     answer = await original(*args, **kwargs)
-    return await compute(answer) if isinstance(answer, partial) else answer
+    return await compute(_dumped, answer) if isinstance(answer, partial) else answer
+
+
+async def _after_a_turn(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """This is all that the route awaits between one prompt and the next."""
+    await asyncio.sleep(0)
+    return await original(*args, **kwargs)
+
+
+def _dumped(make: Callable[[], Any]) -> Any:
+    """Make an answer, and the dump that its route asks for. Other threads run between choices."""
+    if choices := getattr(answer := make(), "choices", None):
+        dump = answer.model_copy(update={"choices": []}).model_dump()
+        dump["choices"] = [msgspec.Raw(strict_json.dumps_plain(c.model_dump())) for c in choices]
+        vars(answer)["model_dump"] = lambda: dump
+    return answer
 
 
 def _has_many(outputs: Iterable[Any]) -> bool:
