@@ -1,5 +1,6 @@
 """Inputs within MAX_INPUT_BYTES that would stall other jobs are refused before the cost is paid."""
 
+import gc
 import json
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import msgspec
 import pytest
 
 from podllm import InvalidRequest
+from podllm.jobs.request import Request
 from podllm.jobs.service import Delivery
 from podllm.system.strict_json import has_more_values
 from podllm.worker.taken_jobs import read_jobs
@@ -104,3 +106,20 @@ async def test_a_job_of_many_values_is_measured_before_it_is_parsed(worker):
     assert reply.delivery is Delivery.STREAM
     with pytest.raises(InvalidRequest, match="more than 1,000,000 JSON values"):
         await anext(reply.chunks)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("is_native", [False, True])
+async def test_an_ended_job_is_freed_without_a_collection(worker, is_native, stream):
+    def requests():
+        return {id(one) for one in gc.get_objects() if issubclass(type(one), Request)}
+
+    worker.engine.model = replace(FACTS, steps_may_merge=True)
+    body = {"messages": [TURN | {"content": "Hi"}], "stream": stream}
+    gc.disable()  # A worker seldom collects.
+    try:
+        before = requests()
+        assert await worker.run(body if is_native else route(CHAT, **body))
+        assert requests() <= before
+    finally:
+        gc.enable()

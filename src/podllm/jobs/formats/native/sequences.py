@@ -38,13 +38,16 @@ class Sequences:
         self._emit = emit
         current_job.set(self.scope)
         prompts = self._request.prompts
-        if len(prompts) == 1:
-            await self._generate(0, *await self._prepare(prompts[0]))
-            return
-        waiting = enumerate(prompts)
-        async with task_group() as tasks:
-            for _ in range(min(len(prompts), self._engine.model.max_sequences)):
-                tasks.create_task(self._generate_each(waiting))
+        try:
+            if len(prompts) == 1:
+                await self._generate(0, *await self._prepare(prompts[0]))
+                return
+            waiting = enumerate(prompts)
+            async with task_group() as tasks:
+                for _ in range(min(len(prompts), self._engine.model.max_sequences)):
+                    tasks.create_task(self._generate_each(waiting))
+        finally:
+            del self._emit  # The cycle would keep the whole job until a full collection.
 
     async def _generate_each(self, waiting: Iterator[tuple[int, Any]]) -> None:
         n = self._request.samples.n

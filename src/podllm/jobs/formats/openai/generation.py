@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractAsyncContextManager, aclosing
 from itertools import chain
 from typing import Any
@@ -34,9 +34,8 @@ class RouteGeneration:
         self._request, self._engine = request, engine
         self._route, self._body = request.route, request.fields
         self._max_bytes = settings.max_result_bytes
-        self._scope = JobScope(scoring=self._count_prompt_logprobs)
+        self._scope = JobScope(scoring=_prompt_logprobs_counter(self._body, self._max_bytes))
         self.usage = self._scope.usage_so_far
-        self._prompt_logprobs = 0
         self._check = AnswerCheck(self._route, self._body, engine)
 
     async def whole(self) -> Any:
@@ -134,11 +133,6 @@ class RouteGeneration:
                 usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
         return body
 
-    def _count_prompt_logprobs(self, count: int) -> None:
-        self._prompt_logprobs += count
-        name = "echo" if self._body.get("prompt_logprobs") is None else "prompt_logprobs"
-        limits.check_prompt_logprobs(name, self._prompt_logprobs, self._max_bytes)
-
     def _send(self) -> AbstractAsyncContextManager[Response]:
         current_job.set(self._scope)
         return self._engine.call(routes.OFFERED[self._route], self._route, self._body)
@@ -161,6 +155,18 @@ class RouteGeneration:
         if _TOO_LONG.search(error.message[:300]):
             return InvalidRequest(limits.context_length_message(error.message, model), error.param)
         return InvalidRequest(error.message, error.param, 400 if code == 501 else code)
+
+
+def _prompt_logprobs_counter(body: dict[str, Any], max_bytes: int) -> Callable[[int], None]:
+    """A method would make a cycle, which keeps the whole job until a full collection."""
+    name, total = "echo" if body.get("prompt_logprobs") is None else "prompt_logprobs", 0
+
+    def count(more: int) -> None:
+        nonlocal total
+        total += more
+        limits.check_prompt_logprobs(name, total, max_bytes)
+
+    return count
 
 
 def _logprobs(choice: dict[str, Any]) -> list[float]:

@@ -41,6 +41,7 @@ class MergedSteps:
                     self._written.append(event)
                     self._changed.set()
         finally:
+            self._scope.hold = None
             self._ended = True
             self._changed.set()
             backlog.add(None, 0, 0, hurry=True)
