@@ -18,6 +18,8 @@ from podllm.vllm_releases import RELEASES
 
 CAPABILITIES = (80, 86, 89, 90, 100, 120)
 """The compute capabilities of RunPod's GPUs, times ten."""
+MEMORY_SHARE = 0.92
+"""Of a GPU's memory, unless set. vLLM 0.32 takes this much, and 0.36 more."""
 SPARSE_LATENT, W4A8_FP8 = "sparse latent", "compressed-tensors W4A8-FP8"
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -74,10 +76,11 @@ def check_option(name: str, rule: dict[str, Any], text: str) -> None:
 
 
 def read_option_choice(name: str, text: str, choices: Collection[Any]) -> Any:
-    word = text.lower()
-    if name.endswith("dtype"):
-        word = _DTYPES.get(word, word.removeprefix("torch."))
-    return read_choice(word, choices)
+    return read_choice(dtype_name(text) if name.endswith("dtype") else text.lower(), choices)
+
+
+def dtype_name(text: str) -> str:
+    return _DTYPES.get(word := text.lower(), word.removeprefix("torch."))
 
 
 def read_number(text: str, rule: dict[str, Any]) -> Any:

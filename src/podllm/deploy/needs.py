@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from podllm.config import Config
-from podllm.config.known import read_number
+from podllm.config.known import MEMORY_SHARE, dtype_name, read_number
 from podllm.errors import InvalidRequest
 from podllm.fields.values import read_boolean, read_object
 from podllm.models.layers import ModelConfig
@@ -18,7 +18,6 @@ from podllm.models.splits import automatic_split
 
 USUAL_CONTEXT = 8192
 MOST_GPUS = 8
-_VLLM_MEMORY_SHARE = 0.92
 _QUANTIZED_AT_LOAD = {"fp8": 1.0, "experts_int8": 1.0, "bitsandbytes": 0.56}
 """Bytes for each weight, scales included."""
 _AUTO = ("auto", "-1")
@@ -45,7 +44,7 @@ class Needs:
     loaded_bytes: int
     context: int
     concurrency: int
-    memory_share: float = _VLLM_MEMORY_SHARE
+    memory_share: float = MEMORY_SHARE
     kv_cache_bytes: int | None = None
     """On each GPU, where a setting fixes it."""
     batch_tokens: int | None = None
@@ -100,7 +99,7 @@ def read_needs(model: Model, options: Config, context: int | None, concurrency: 
     findings.raise_errors()
 
     dtype, *cache_dtypes = (
-        (options.text(option) or "auto").lower().removeprefix("torch.").replace("fp32", "float32")
+        dtype_name(options.text(option) or "auto")
         for option in ("dtype", "kv_cache_dtype", "mamba_ssm_cache_dtype")
     )
     width = 4 if dtype in ("float32", "float") else 2

@@ -33,7 +33,7 @@ def text_of(**keywords):
     return {"json": {"type": "string", **keywords}}
 
 
-# The constraint, its first back end, a text that it allows and one that it does not.
+# The constraint, the first back end that would compile it, an allowed text and a refused one.
 AS_XGRAMMAR = [
     ({"regex": r"\w+"}, "guidance", "cafe", "café"),
     ({"regex": r"\d\s\d"}, "guidance", "1 2", "1 ٣"),

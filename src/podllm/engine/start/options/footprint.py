@@ -7,6 +7,7 @@ from typing import Any
 from rich import filesize
 from vllm import AsyncEngineArgs
 
+from podllm.config.known import MEMORY_SHARE
 from podllm.engine.options import EngineOptions
 from podllm.engine.start.device import read_device
 from podllm.engine.start.failures import OUT_OF_MEMORY, TOO_FEW_STATE_BLOCKS, start_failure
@@ -17,7 +18,6 @@ from podllm.models.shape import Shape
 
 logger = logging.getLogger(__name__)
 
-_USUAL_SHARE = 0.92  # Of a GPU's memory. vLLM 0.32 takes this much, and 0.36 more.
 _CUDA_BYTES = 1 << 30
 _SMALL_BATCH, _LEAST_ESTIMATE = 64, 16
 _SMALL_STEP_TOKENS = 2048  # vLLM's default on its smallest GPUs.
@@ -50,7 +50,7 @@ def fit_batch_to_state(engine: EngineOptions, config: Any, weights_bytes: int) -
     if not (shape.state_bytes and (memory := read_device().memory)):
         return
     gpus = args.tensor_parallel_size * args.pipeline_parallel_size
-    cache = gpus * (memory * (args.gpu_memory_utilization or _USUAL_SHARE) - _CUDA_BYTES)
+    cache = gpus * (memory * (args.gpu_memory_utilization or MEMORY_SHARE) - _CUDA_BYTES)
     shortest_sequence = shape.recurrent_layers * shape.state_bytes + shape.block()[1]
     batch = max(int((cache - weights_bytes) / shortest_sequence), _LEAST_ESTIMATE)
     usual = AsyncEngineArgs.get_batch_defaults(gpus)[1][usage_context(engine.settings)]
@@ -114,7 +114,7 @@ def _smaller(engine: EngineOptions, config: Any) -> dict[str, Any]:
 def _with_others_memory(cause: str, engine: EngineOptions, config: Any) -> str:
     """Add the host's part in running out of memory. vLLM 0.36 no longer checks for it."""
     if re.search(OUT_OF_MEMORY, cause, re.IGNORECASE):
-        share = min(engine.args.gpu_memory_utilization or 1, _USUAL_SHARE)
+        share = min(engine.args.gpu_memory_utilization or 1, MEMORY_SHARE)
         for index in range(config.parallel_config.local_world_size):
             device = read_device(index)
             if device.free_memory < device.memory * share:
