@@ -128,6 +128,7 @@ def main() -> int:
         variables |= {"MAX_NUM_BATCHED_TOKENS": 256, "TORCHDYNAMO_DISABLE": 1}
         variables["KV_CACHE_MEMORY_BYTES"] = "100M"  # A larger one fills all along, like a leak.
         variables["MM_PROCESSOR_CACHE_GB"] = 0.001  # So does this.
+        variables["ONEDNN_PRIMITIVE_CACHE_CAPACITY"] = 16  # And this, with a kernel for each shape.
         variables["MM_PROCESSOR_KWARGS"] = '{"do_image_splitting": false}'
         variables["SKIP_MM_PROFILING"] = True
         variables["ENGINE_STALL_TIMEOUT"] = STALL_SECONDS  # A freeze outlasts it, and is no stall.
