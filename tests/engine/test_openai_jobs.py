@@ -103,33 +103,34 @@ def test_a_routes_refusal_is_the_jobs_error(smol_server, path, body, word, strea
 
 
 @pytest.mark.parametrize(
-    ("path", "body", "limit", "read"),
+    ("path", "body", "read"),
     [
-        (
-            "/v1/completions",
-            {"prompt": COUNT, "logprobs": 2},
-            "max_tokens",
-            lambda answer: answer["choices"][0]["logprobs"]["tokens"],
-        ),
+        ("/v1/completions", {"prompt": COUNT, "logprobs": 2}, lambda given: given["tokens"]),
         (
             "/v1/chat/completions",
             {"messages": FRANCE, "logprobs": True, "top_logprobs": 2},
-            "max_tokens",
-            lambda answer: [e["token"] for e in answer["choices"][0]["logprobs"]["content"]],
-        ),
-        (
-            "/v1/responses",
-            {"input": FRANCE, "include": ["message.output_text.logprobs"], "top_logprobs": 2},
-            "max_output_tokens",
-            lambda answer: [e["token"] for e in answer["output"][0]["content"][0]["logprobs"]],
+            lambda given: [entry["token"] for entry in given["content"]],
         ),
     ],
 )
-def test_logprobs_laid_out_in_a_thread_continue_a_short_answers(
-    smol_server, path, body, limit, read
-):
-    body = body | {"temperature": 0, "ignore_eos": True}
-    short, long = (route(smol_server, path, **body, **{limit: n}) for n in (5, 101))
+def test_choices_dumped_in_a_thread_continue_a_short_answers(smol_server, path, body, read):
+    body = body | {"n": 4, "seed": 1, "temperature": 1.5, "ignore_eos": True}
+    short, long = (route(smol_server, path, **body, max_tokens=n) for n in (5, 26))
+    assert (list(long), long["usage"]["completion_tokens"]) == (list(short), 104)
+    for start, whole in zip(short["choices"], long["choices"], strict=True):
+        tokens = read(whole["logprobs"])
+        assert (len(tokens), tokens[:5], list(whole)) == (26, read(start["logprobs"]), list(start))
+
+
+def test_a_response_laid_out_in_a_thread_continues_a_short_one(smol_server):
+    def read(answer):
+        return [entry["token"] for entry in answer["output"][0]["content"][0]["logprobs"]]
+
+    body = {"input": FRANCE, "include": ["message.output_text.logprobs"], "top_logprobs": 2}
+    body |= {"temperature": 0, "ignore_eos": True}
+    short, long = (
+        route(smol_server, "/v1/responses", **body, max_output_tokens=n) for n in (5, 101)
+    )
     assert (len(read(long)), read(long)[:5], list(long)) == (101, read(short), list(short))
 
 
