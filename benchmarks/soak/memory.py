@@ -10,7 +10,7 @@ import psutil
 from tests.support.process import Process
 
 # The model's process grows in steps of tens of MB, so a shared limit would hide a leak of ours.
-MOST_GROWTH = {"MB in the worker": 3, "MB in its children": 60, "open files": 10}
+MOST_GROWTH = {"MB in the worker": 3, "MB in its children": 40, "open files": 10}
 LEAST_JOBS_FOR_GROWTH = 10_000  # The engine needs a quarter of these to warm up.
 
 
