@@ -23,9 +23,12 @@ class TooManyImageTokens(VLLMValidationError):  # type: ignore[misc]
 
 def check_fit(processor: Any, images: list[EncodedImage], prompt: Any, limits: Any) -> None:
     """`limits` are the prompt's `TokenizeParams`, if it has any."""
-    context = (limits and limits.max_total_tokens) or processor.info.ctx.model_config.max_model_len
-    text_counts = limits and limits.max_total_tokens and limits.truncate_prompt_tokens is None
-    text = len(prompt.get("prompt_token_ids", ())) if text_counts else 0
+    context, text = processor.info.ctx.model_config.max_model_len, 0
+    # /tokenize allows more than the context, but so many images would cost gigabytes.
+    if limits and 0 < (limits.max_total_tokens or 0) <= context:
+        context = limits.max_total_tokens
+        if limits.truncate_prompt_tokens is None:
+            text = len(prompt.get("prompt_token_ids", ()))
     for tokens in _lower_bounds(processor, images, prompt.get("mm_processor_kwargs")):
         if (least := text + tokens - _PLACEHOLDER_TOKENS * len(images)) > context:
             raise TooManyImageTokens(
