@@ -93,8 +93,11 @@ async def test_steady_traffic_on_a_full_store_keeps_no_adapter_out(store):
 
 
 async def test_an_adapter_whose_jobs_were_cancelled_before_its_turn_is_not_fetched(store):
+    store._download_turns = turns = asyncio.Semaphore(0)  # Other downloads hold them all.
     job = asyncio.create_task(store.use("org/unwanted").__aenter__())
     await asyncio.sleep(0)
     job.cancel()
+    await asyncio.wait([job])
+    turns.release()
     async with store.use("org/wanted"):
         assert [name for name, _ in store.copied] == ["org/wanted"]
