@@ -96,7 +96,29 @@ def test_the_file_keeps_values_as_typed(config_file, encoding):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("seed: 1\n\tdtype: half", "line 2"), ("SEED=1", "lines such as")]
+    ("text", "name", "value"),
+    [
+        ("hf-overrides:\n\xa0\xa0a:\xa01", "hf_overrides", '{"a": 1}'),
+        ("hf-overrides:\xa0{a:\xa01,\xa0b:\xa02}", "hf_overrides", '{"a": 1, "b": 2}'),
+        ("served-model-name:\n\xa0-\xa0a", "served_model_name", '["a"]'),
+        ('chat-template: "Note\xa0:\xa0oui"', "chat_template", "Note\xa0:\xa0oui"),
+        ("chat-template: Note:\xa0oui\xa0#1", "chat_template", "Note:\xa0oui\xa0#1"),
+        ("chat-template: |\n  Note:\xa0oui", "chat_template", "Note:\xa0oui"),
+    ],
+)
+def test_a_no_break_space_lays_a_file_out_and_stays_in_a_value(config_file, text, name, value):
+    options, findings = read(VLLM_CONFIG_FILE=config_file(text))
+    assert (options.text(name), findings) == (value, Findings())
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("seed: 1\n\tdtype: half", "line 2"),
+        ("SEED=1", "lines such as"),
+        ("seed: 1\nhf-token: {{ RUNPOD_SECRET_hf }}", "line 2: put the value in quotes"),
+        ("seed: 1\nmodel: a\x07b", "line 2: the character U+0007"),
+    ],
 )
 def test_a_broken_file_is_refused(config_file, text, cause):
     (error,) = read(VLLM_CONFIG_FILE=config_file(text))[1].errors

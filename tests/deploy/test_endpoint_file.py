@@ -52,6 +52,13 @@ def test_only_placeholders_come_from_the_shell(from_file, runpod):
     }
 
 
+def test_a_file_from_a_web_page_gives_the_same_endpoint(from_file, runpod):
+    text = BASE + "gpu: [AMPERE_24, AMPERE_48]\nsettings:\n  SEED: 1\n"
+    assert from_file(text.replace(" ", "\xa0")).code == 0
+    assert runpod.only.config["env"]["SEED"] == "1"
+    assert from_file(text, "--check").code == 0
+
+
 def test_check_shows_a_difference_and_a_deploy_removes_it(from_file, podllm, runpod):
     assert (from_file(BASE, "--check").code, runpod.endpoints) == (1, {})
     from_file(BASE)
@@ -84,6 +91,11 @@ def test_an_exported_file_passes_the_check_and_makes_a_copy(
     assert from_file(exported.replace("name: chat", "name: copy")).code == 0
     first, second = runpod.bodies("POST")
     assert second == first | {"name": "copy"}
+
+
+def test_an_exported_value_keeps_its_no_break_spaces(deploy, from_file, podllm):
+    deploy(DEFAULT_SYSTEM_PROMPT="Note\xa0:\xa0commande\xa0#12")
+    assert from_file(podllm("export chat").out, "--check").code == 0
 
 
 def test_an_exported_file_holds_no_secret(deploy, from_file, podllm, runpod):

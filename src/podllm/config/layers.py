@@ -13,8 +13,9 @@ from podllm.config.aliases import main_name
 from podllm.config.findings import Findings
 from podllm.config.raw import Origin, RawSetting
 from podllm.fields.flags import split_flags
-from podllm.fields.values import as_text, clean, means_unset
-from podllm.system.text import read_text
+from podllm.fields.values import clean, means_unset
+from podllm.fields.yaml_files import mistake, open_yaml, text_of
+from podllm.system.text import UnreadableFile
 
 _FREE_TEXT = ("default_system_prompt", "chat_template")
 """No form or file has quoted what a caller passes, so these keep their quotes and spaces."""
@@ -41,31 +42,17 @@ def from_config_file(name: str, findings: Findings) -> list[RawSetting]:
     if means_unset(name := clean(name)):
         return []
     try:
-        # Text copied from a web page brings no-break spaces, which YAML takes for letters.
-        text = read_text(Path(name).expanduser()).replace(":\xa0", ": ")
-        root = yaml.compose(text, yaml.SafeLoader)
-        if root is None:
-            return []
-        if not isinstance(root, yaml.MappingNode):
-            raise ValueError("it must hold lines such as 'max-num-seqs: 8'")
-        entries = [(str(key.value), _node_text(node)) for key, node in root.value]
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        findings.error(f"VLLM_CONFIG_FILE ({name}) cannot be read: {_reason(error)}.")
+        with open_yaml(Path(name).expanduser()) as root:
+            if root and not isinstance(root, yaml.MappingNode):
+                raise mistake(root, "it must hold lines such as 'max-num-seqs: 8'.")
+            texts = [(key.value, text_of(node).strip()) for key, node in root.value] if root else []
+    except UnreadableFile as error:
+        findings.error(f"VLLM_CONFIG_FILE is unusable. {error.message}")
         return []
-    return [_entry(key, text, f"{key} in VLLM_CONFIG_FILE", Origin.VLLM) for key, text in entries]
-
-
-def _node_text(node: yaml.Node) -> str:
-    # A plain value stays as typed: YAML would read the revision 1.10 as 1.1.
-    if isinstance(node, yaml.ScalarNode):
-        return "" if node.value == "~" else str(node.value).strip()
-    return as_text(yaml.safe_load(yaml.serialize(node)))
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"{error.problem}, in line {error.problem_mark.line + 1}"
-    return str(getattr(error, "strerror", None) or error)
+    return [
+        _entry(str(key), "" if text == "~" else text, f"{key} in VLLM_CONFIG_FILE", Origin.VLLM)
+        for key, text in texts
+    ]
 
 
 def from_extra_arguments(line: str, findings: Findings) -> list[RawSetting]:

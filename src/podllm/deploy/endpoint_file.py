@@ -15,8 +15,7 @@ from podllm.deploy.request import FLASHBOOT_WORDS
 from podllm.deploy.variables import NAME, is_setting, is_shown, known_settings, visible_variables
 from podllm.errors import InvalidRequest
 from podllm.fields.names import hint
-from podllm.fields.values import as_text
-from podllm.system.text import read_text
+from podllm.fields.yaml_files import mistake, open_yaml, text_of
 
 SUFFIXES = (".yaml", ".yml")
 _KEYS = (Choices.model_fields.keys() - {"unset", "from_file"}) | {"settings"}
@@ -24,25 +23,12 @@ _PLACEHOLDER = re.compile(r"\$(\$?)\{(\w+)\}")
 """`${NAME}`, or `$${NAME}` for that very text."""
 
 
-class _Mistake(Exception):
-    def __init__(self, node: yaml.Node, problem: str) -> None:
-        super().__init__(f"line {node.start_mark.line + 1}: {problem}")
-
-
 def read(path: Path, environ: Mapping[str, str]) -> Choices:
     """Read a file. Only its placeholders come from `environ`."""
-    try:
-        root = yaml.compose(read_text(path), yaml.SafeLoader)
+    with open_yaml(path) as root:
         if root is None:
             raise InvalidRequest(f"{path} is empty. It needs a name, a model and an image.")
         return _read_choices(root, environ)
-    except OSError as error:
-        raise InvalidRequest(f"{path} cannot be read: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a secret.
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InvalidRequest(f"{path}, line {line}: {error.problem}.") from None
-    except (_Mistake, yaml.YAMLError) as mistake:
-        raise InvalidRequest(f"{path}, {mistake}") from None
 
 
 def _read_choices(root: yaml.Node, environ: Mapping[str, str]) -> Choices:
@@ -51,36 +37,36 @@ def _read_choices(root: yaml.Node, environ: Mapping[str, str]) -> Choices:
     for key, at, node in _entries(root):
         if key not in _KEYS:
             advice = " It belongs under settings." if is_setting(key.upper()) else hint(key, _KEYS)
-            raise _Mistake(at, f"{key} is not a key of an endpoint.{advice}")
+            raise mistake(at, f"{key} is not a key of an endpoint.{advice}")
         if key not in ("settings", "env"):
             nodes[key] = node
             continue
         for name, at_name, value in _entries(node):
             if key == "settings" and not is_setting(name):
                 advice = f"{hint(name, known_settings())} Other variables belong under env."
-                raise _Mistake(at_name, f"{name} is not a setting.{advice}")
+                raise mistake(at_name, f"{name} is not a setting.{advice}")
             if name in env or not re.fullmatch(NAME, name, re.ASCII):
-                raise _Mistake(at_name, f"{name} is given twice, or is no variable's name.")
+                raise mistake(at_name, f"{name} is given twice, or is no variable's name.")
             env[name] = _text(value, environ)
     values = {key: _flag_text(node, environ) for key, node in nodes.items()}
     if "name" not in values:
-        raise _Mistake(root, "the endpoint needs a name, such as `name: chat`.")
+        raise mistake(root, "the endpoint needs a name, such as `name: chat`.")
     try:
         return Choices.model_validate({**values, "env": env, "from_file": True})
     except ValidationError as invalid:
         error = invalid.errors()[0]
         key, wanted = str(error["loc"][0]), error["msg"].removeprefix("Input ").split(",")[0]
-        raise _Mistake(nodes[key], f"{key} {wanted}, got {values[key]!r}.") from None
+        raise mistake(nodes[key], f"{key} {wanted}, got {values[key]!r}.") from None
 
 
 def _entries(node: yaml.Node) -> Iterator[tuple[str, yaml.Node, yaml.Node]]:
     """Yield each key's text, its node and its value's node."""
     if not isinstance(node, yaml.MappingNode) and node.value != "":
-        raise _Mistake(node, "lines of the form `key: value` are wanted here.")
+        raise mistake(node, "lines of the form `key: value` are wanted here.")
     seen = set()
     for key, value in node.value:
         if (name := str(key.value)) in seen:
-            raise _Mistake(key, f"{name} is given twice.")
+            raise mistake(key, f"{name} is given twice.")
         seen.add(name)
         yield name, key, value
 
@@ -89,26 +75,21 @@ def _flag_text(node: yaml.Node, environ: Mapping[str, str]) -> str:
     """A value as its flag would have it, so a list goes between commas."""
     items = node.value if isinstance(node, yaml.SequenceNode) else [node]
     if not (text := ",".join(_text(item, environ).strip() for item in items)):
-        raise _Mistake(node, "the value is missing. For the default, leave the key out.")
+        raise mistake(node, "the value is missing. For the default, leave the key out.")
     return text
 
 
 def _text(node: yaml.Node, environ: Mapping[str, str]) -> str:
-    """A plain value as it is typed, since YAML would read 1.10 as 1.1. Any other as JSON."""
+    """A value, with its placeholders filled in."""
 
     def fill(match: re.Match[str]) -> str:
         if match[1]:
             return match[0][1:]
         if not environ.get(match[2]):
-            raise _Mistake(node, f"{match[2]} is set neither in the environment nor in .env.")
+            raise mistake(node, f"{match[2]} is set neither in the environment nor in .env.")
         return environ[match[2]]
 
-    if isinstance(node, yaml.ScalarNode):
-        return _PLACEHOLDER.sub(fill, node.value)
-    try:
-        return _PLACEHOLDER.sub(fill, as_text(yaml.safe_load(yaml.serialize(node))))
-    except yaml.YAMLError:
-        raise _Mistake(node, 'put the value in quotes, as in "{{ RUNPOD_SECRET_hf }}".') from None
+    return _PLACEHOLDER.sub(fill, text_of(node))
 
 
 def values_of(endpoint: Json) -> Json:
