@@ -135,6 +135,7 @@ def test_a_context_past_the_models_is_refused_or_lowered_as_on_the_worker(plan, 
     assert "MAX_MODEL_LEN will be lowered" in report["warnings"][0]
     yarn = '{"rope_type": "yarn", "factor": 2}'
     assert plan("--context 200000", ROPE_SCALING=yarn)["context"] == 200_000
+    assert plan("--context 200000", VLLM_ALLOW_LONG_MAX_MODEL_LEN="yes")["context"] == 200_000
 
 
 def test_a_folder_is_read_with_no_hub(podllm, publish):

@@ -143,8 +143,9 @@ class TestKernels:
         assert report["recommended"]["pool"] not in lacking
         assert podllm("plan org/model").out.count("unsupported") == 6
 
-    def test_so_are_those_without_the_quantization(self, plan, publish):
-        publish(configs.LLAMA_8B | {"quantization_config": W4A8}, 6)
+    @pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+    def test_so_are_those_without_the_quantization(self, plan, publish, key):
+        publish(configs.LLAMA_8B | {key: W4A8}, 6)
         suitable = {one["pool"] for one in plan()["options"] if one["supported"]}
         assert suitable == {"ADA_80_PRO", "HOPPER_141"}
 
@@ -230,6 +231,7 @@ class TestRefusals:
                 "architectures": ["Qwen3OmniMoeForConditionalGeneration"],
             },
             {"quantization_config": {"quant_method": "auto-round"}},
+            {"quantization_config": {"quant_method": "compressed_tensors"}},
         ],
     )
     def test_a_name_that_vllm_converts_is_known(self, plan, publish, changes):

@@ -181,6 +181,28 @@ def test_a_baked_model_is_found_with_no_settings_and_no_hub(hub, download, tmp_p
     assert Config(other).text("revision") is None
 
 
+def test_a_model_baked_under_the_home_folder_is_found(hub, download, tmp_path):
+    hub.publish("Org/Model", MODEL)
+    place = {"BAKED_MODEL_PATH": "~/baked", "HOME": tmp_path}
+    folder = folder_in(download("--bake", **place))
+    assert folder.is_relative_to(tmp_path / "baked")
+    assert folder_in(download(MODEL_NAME="", **place)) == folder
+
+
+@pytest.mark.parametrize("record", [b'{"model": "Org/Model", "revi', b"[]", b"{}"])
+def test_a_damaged_record_does_not_serve_another_revision(hub, download, tmp_path, record):
+    hub.publish("Org/Model", MODEL)
+    write_files(tmp_path / "image", {"settings.json": record})
+    assert "settings.json, the baked model's record, cannot be read" in download(code=2)
+
+
+@pytest.mark.parametrize("switch", ["1", "yes", "On"])
+def test_a_model_on_modelscope_is_not_looked_for_on_the_hub(hub, download, switch):
+    hub.publish("Org/Model", MODEL)
+    assert "only vLLM itself fetches" in download(code=2, VLLM_USE_MODELSCOPE=switch)
+    assert hub.requests == []
+
+
 def test_a_rate_limit_is_waited_out_as_the_hub_asks(hub, download):
     hub.publish("Org/Model", MODEL)
     hub.limited_for = 4

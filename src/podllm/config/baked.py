@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from podllm.config.aliases import variables
+from podllm.config.findings import Findings
 from podllm.config.raw import Origin, RawSetting
 
 DEFAULT_PATH = "/opt/podllm/baked"
@@ -24,13 +25,21 @@ def record(folder: Path, entries: Iterable[RawSetting]) -> None:
     (folder / _RECORD).write_text(json.dumps(texts, indent=2))
 
 
-def defaults(folder: str | None, model: str | None) -> list[RawSetting]:
+def defaults(folder: str | None, model: str | None, findings: Findings) -> list[RawSetting]:
     """The baked settings, unless another model is asked for: they would not fit it."""
+    path = Path(folder or DEFAULT_PATH, _RECORD).expanduser()
     try:
-        texts = json.loads(Path(folder or DEFAULT_PATH, _RECORD).read_text())
-    except (OSError, ValueError):
+        texts = json.loads(path.read_bytes())
+        baked_model = texts["model"]
+    except (FileNotFoundError, NotADirectoryError):
         return []
-    if model and model.lower() != texts["model"].lower():
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        findings.error(
+            f"{path}, the baked model's record, cannot be read ({type(error).__name__}). "
+            "Make it readable, or delete it and bake the model again."
+        )
+        return []
+    if model and model.lower() != baked_model.lower():
         return []
     return [
         RawSetting(name, text, f"the image's {variables(name)[0]}", Origin.CALLER)

@@ -48,7 +48,9 @@ class Config:
         )
         self.entries = [given for layer in written for given in translate(layer, findings)]
         refuse_near_misses(environ, self.entries, findings)
-        self.entries[:0] = baked.defaults(self.text("baked_model_path"), self.text("model"))
+        self.entries[:0] = baked.defaults(
+            self.text("baked_model_path"), self.text("model"), findings
+        )
         self.settings = self._read_settings()
 
     def get(self, name: str) -> RawSetting | None:

@@ -1,7 +1,6 @@
 """What a model needs of a GPU under the given settings, from its metadata alone."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,9 +8,10 @@ from typing import Any, NamedTuple
 from podllm.config import Config
 from podllm.config.known import MEMORY_SHARE, dtype_name, read_number
 from podllm.errors import InvalidRequest
-from podllm.fields.values import read_boolean, read_object
+from podllm.fields.values import is_on, read_boolean, read_object
 from podllm.models.layers import ModelConfig
 from podllm.models.locate import CacheDirs, ResolvedModel, locate_metadata
+from podllm.models.quantization import stored_quantization
 from podllm.models.refs import ModelRef, Role, list_model_refs
 from podllm.models.shape import CannotSize, Shape
 from podllm.models.splits import automatic_split
@@ -108,7 +108,7 @@ def read_needs(model: Model, options: Config, context: int | None, concurrency: 
         longest = shape.longest_context
     except (ValueError, TypeError, AttributeError) as reason:
         raise CannotSize(f"{model.ref} cannot be sized, because {reason}.") from None
-    if longest and not _may_be_longer(options.environ):
+    if longest and not is_on(options.environ, "VLLM_ALLOW_LONG_MAX_MODEL_LEN"):
         limit = f"{name} takes at most {longest:,} tokens, unless ROPE_SCALING extends it."
         if context and context > longest:
             raise InvalidRequest(f"--context is {context:,}, and {limit}")
@@ -146,10 +146,6 @@ def _read_files(refs: list[ModelRef], options: Config) -> dict[ModelRef, Resolve
     return found
 
 
-def _may_be_longer(environ: Mapping[str, str]) -> bool:
-    return environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in ("1", "true")
-
-
 def _overridden(config: ModelConfig, overrides: ModelConfig) -> ModelConfig:
     merged = dict(config)
     for key, value in overrides.items():
@@ -160,7 +156,7 @@ def _overridden(config: ModelConfig, overrides: ModelConfig) -> ModelConfig:
 
 def _growth_at_load(config: ModelConfig, width: int, options: Config) -> float:
     """The loaded weights' size over the files'. Files that are not quantized are cast."""
-    if config.get("quantization_config") or config.get("quantization"):
+    if stored_quantization(config) or config.get("quantization"):
         return 1
     stored = 4 if config.get("dtype", config.get("torch_dtype")) == "float32" else 2
     return _QUANTIZED_AT_LOAD.get((options.text("quantization") or "").lower(), width) / stored

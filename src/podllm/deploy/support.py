@@ -14,6 +14,7 @@ from podllm.errors import InvalidRequest
 from podllm.fields.names import hint
 from podllm.fields.values import read_boolean
 from podllm.models.layers import ModelConfig
+from podllm.models.quantization import stored_method, stored_quantization
 from podllm.models.shape import flatten
 from podllm.system.logs import redact
 from podllm.vllm_releases import RELEASES, SHIPPED
@@ -101,12 +102,9 @@ def _lacking_architecture(table: Table, model: ModelConfig) -> str | None:
 
 
 def _quantization(model: ModelConfig) -> str:
-    stored = flatten(model).get("quantization_config") or {}
     with suppress(AttributeError, KeyError, TypeError):
-        for scheme in stored.get("config_groups", {}).values():
+        for scheme in stored_quantization(model)["config_groups"].values():
             weights, inputs = scheme["weights"], scheme.get("input_activations") or {}
             if (weights["type"], weights["num_bits"], inputs.get("type")) == ("int", 4, "float"):
                 return W4A8_FP8
-    with suppress(KeyError, TypeError):
-        return str(stored["quant_method"]).lower()
-    return "mlx" if "bits" in str(model.get("quantization")) else ""
+    return stored_method(model)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 _QUOTES = {('"', '"'), ("'", "'"), ("\u201c", "\u201d"), ("\u2018", "\u2019")}
@@ -39,6 +39,11 @@ def read_boolean(text: str) -> bool:
     if text.lower() not in _BOOLEANS:
         raise ValueError("true or false (or 1/0, yes/no, on/off)")
     return _BOOLEANS[text.lower()]
+
+
+def is_on(environ: Mapping[str, str], variable: str) -> bool:
+    """Whether a library's switch is set to true, in any spelling."""
+    return _BOOLEANS.get(clean(environ.get(variable, "")).lower(), False)
 
 
 def read_choice(text: str, choices: Collection[Any]) -> Any:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 from podllm.config.findings import Findings
 from podllm.config.settings import RUNPOD_VOLUME, Settings
 from podllm.errors import StartupError
+from podllm.fields.values import is_on
 from podllm.models import cache, checksums, files, storage
 from podllm.models.refs import ModelRef, Role
 from podllm.models.shape import CannotSize
@@ -151,8 +152,7 @@ def _locate(ref: ModelRef, caches: CacheDirs) -> ResolvedModel:
         return ResolvedModel(ref, None, is_gguf=True)
     if os.path.exists(path):
         raise StartupError(f"{ref} is a file. Name the folder that holds it.")
-    from_modelscope = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
-    if from_modelscope or re.match(r"(s3|gs|az)://", ref.name):
+    if is_on(os.environ, "VLLM_USE_MODELSCOPE") or re.match(r"(s3|gs|az)://", ref.name):
         return ResolvedModel(ref, None)
     if not (cached := _in_caches(ref, caches)):
         return _on_hub(ref, caches)

@@ -1,12 +1,14 @@
-"""The tensor-parallel sizes that a model allows, from its configuration alone."""
+"""The tensor-parallel sizes that a model allows, from its configuration alone.
+
+Each `config` is config.json, with the keys of its `text_config` laid over the rest.
+"""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
-ModelConfig = Mapping[str, Any]
-"""config.json, with the keys of its `text_config` laid over the rest."""
+from podllm.models.layers import ModelConfig
+from podllm.models.quantization import stored_quantization
 
 _SIGNS_OF_EXPERTS = ("moe_intermediate_size", "num_experts", "num_local_experts")
 _FINEST_EXPERT_GROUP = 32
@@ -39,7 +41,7 @@ def why_not_split(
         is_expert = ".experts." in module
         group = 0
         with suppress(AttributeError, TypeError, ValueError, re.error):  # A form that is not known.
-            group = _group_size(config.get("quantization_config") or {}, module, is_expert)
+            group = _group_size(stored_quantization(config), module, is_expert)
         # Under expert parallelism each expert stays whole, on one GPU.
         if not group or width % group or (is_expert and expert_parallel):
             continue

@@ -45,6 +45,11 @@ def gpus(parser, monkeypatch):
         ({}, {"REASONING_PARSER": "qwen_3"}, ["REASONING_PARSER", "Did you mean qwen3?"]),
         ({}, {"ENABLE_AUTO_TOOL_CHOICE": "1"}, ["requires TOOL_CALL_PARSER"]),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, ["vllm-bnb-plugin"]),
+        (
+            {"text_config": {"quantization_config": {"quant_method": "BitsAndBytes"}}},
+            {},
+            ["vllm-bnb-plugin"],
+        ),
         ({"quantization": MLX, "quantization_config": MLX}, {}, ["MODEL_NAME", "MLX weights"]),
         (
             WIDE | {"quantization_config": AWQ | {"group_size": 64}},

@@ -3,9 +3,8 @@
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 
-from podllm.fields.values import clean, read_boolean
+from podllm.fields.values import clean, is_on
 from podllm.system.fork_safety import METHOD, cuda_is_open, fork_hazard, may_fork
 
 log = logging.getLogger(__name__)
@@ -20,10 +19,9 @@ class StartMethod:
         self._reason: str | None = None
         if clean(environ.get(METHOD, "")).lower() == "spawn":
             self.spawn(f"{METHOD} asks for it")
-        with suppress(ValueError):
-            if read_boolean(clean(environ.get(COMPATIBILITY, ""))):
-                os.environ[COMPATIBILITY] = "1"  # vLLM reads it at import, and only as 1 or true.
-                self.spawn(f"{COMPATIBILITY} changes the driver only for a new process")
+        if is_on(environ, COMPATIBILITY):
+            os.environ[COMPATIBILITY] = "1"  # vLLM reads it at import, and only as 1 or true.
+            self.spawn(f"{COMPATIBILITY} changes the driver only for a new process")
         if hazard := fork_hazard():
             self.spawn(f"{hazard} before podllm.run(), which a forked engine may not survive")
 

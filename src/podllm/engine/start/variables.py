@@ -7,7 +7,7 @@ from pathlib import Path
 
 from podllm.config import Config, Findings
 from podllm.engine.start.start_method import COMPATIBILITY
-from podllm.fields.values import read_boolean
+from podllm.fields.values import is_on, read_boolean
 from podllm.jobs.sampling import MAX_STOP_STRINGS
 
 PODLLMS_OWN = ("VLLM_CONFIG_FILE", "VLLM_EXTRA_ARGS", "VLLM_STARTUP_TIMEOUT")
@@ -68,7 +68,7 @@ def check_variables(findings: Findings) -> None:
 def _check_compatibility_driver(findings: Findings) -> None:
     """Importing vLLM puts that driver's folder first in the path, or says nothing."""
     first = os.environ.get("LD_LIBRARY_PATH", "").partition(":")[0]
-    if os.environ.get(COMPATIBILITY) in ("1", "true") and not Path(first, "libcuda.so.1").exists():
+    if is_on(os.environ, COMPATIBILITY) and not Path(first, "libcuda.so.1").exists():
         findings.warn(
             f"{COMPATIBILITY} is set, but no compatibility driver was found, so the host's is "
             "used. Set VLLM_CUDA_COMPATIBILITY_PATH to the folder of its libcuda.so.1."

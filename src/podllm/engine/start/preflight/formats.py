@@ -1,7 +1,6 @@
 """Formats of weights that the installed vLLM cannot read."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import get_args
 
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
@@ -9,13 +8,14 @@ from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 from podllm.engine.options import EngineOptions
 from podllm.fields.names import hint
 from podllm.models.locate import ResolvedModel
+from podllm.models.quantization import MLX, stored_method
 
 _PLUGINS = {"gguf": "vllm-gguf-plugin", "bitsandbytes": "vllm-bnb-plugin"}
 
 
 def check_formats(engine: EngineOptions, found: Sequence[ResolvedModel]) -> None:
     args = engine.args
-    uses = [(str(resolved.ref), _stored_format(resolved)) for resolved in found]
+    uses = [(str(one.ref), "gguf" if one.is_gguf else stored_method(one.config)) for one in found]
     uses += [(engine.source(name), getattr(args, name)) for name in ("quantization", "load_format")]
     for user, method in uses:
         if method in _PLUGINS and method not in QUANTIZATION_METHODS:
@@ -23,7 +23,7 @@ def check_formats(engine: EngineOptions, found: Sequence[ResolvedModel]) -> None
                 f"{user} needs vLLM's {method} plugin, which is not installed. Add "
                 f"{_PLUGINS[method]} to the image, or use an AWQ, GPTQ or FP8 copy of the model."
             )
-        elif method == "mlx":
+        elif method == MLX:
             engine.findings.error(
                 f"{user} has MLX weights, which are for Apple's chips and which vLLM cannot load. "
                 "Use the original model, or an AWQ, GPTQ or FP8 copy of it."
@@ -46,14 +46,3 @@ def _check_load_format(engine: EngineOptions) -> None:
             get_model_loader(LoadConfig(load_format=engine.args.load_format))  # A plugin's, maybe.
         except ValueError:
             engine.findings.error(engine.given["load_format"].refusal(f"one of {', '.join(known)}"))
-
-
-def _stored_format(resolved: ResolvedModel) -> str | None:
-    if resolved.is_gguf:
-        return "gguf"
-    with suppress(KeyError, TypeError, AttributeError):
-        if method := (resolved.config.get("quantization_config") or {}).get("quant_method"):
-            return str(method)
-        if "bits" in resolved.config["quantization"]:
-            return "mlx"
-    return None
