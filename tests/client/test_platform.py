@@ -225,7 +225,7 @@ async def test_smoke_makes_each_openai_call_once_and_only_to_a_worker_that_is_up
     done, gone_cold = {"status": "COMPLETED", "output": [chunk]}, {"status": "TIMED_OUT"}
     async with scripted(lambda _: gone_cold if endpoint.calls["openai"] else done) as endpoint:
         endpoint.faults["openai"] = [524] * 3
-        assert not await run_checks(Transport(Target(endpoint.url)), cold_start=60)
+        assert not await run_checks(Target(endpoint.url), cold_start=60)
     assert endpoint.calls["openai"] == 1
 
 

@@ -4,7 +4,6 @@ import pytest
 
 from podllm import StartupError
 from podllm.client.target import Target
-from podllm.client.transport import Transport
 from podllm.deploy.smoke import run_checks
 from tests.client.scripted_endpoint import failed, running, scripted
 from tests.support.process import Process
@@ -49,12 +48,12 @@ async def test_every_later_check_can_fail():
 
 async def test_a_failed_start_is_shown(capsys):
     async with scripted(lambda _: failed(StartupError("The model is gated."))) as endpoint:
-        assert not await run_checks(Transport(Target(endpoint.url)), cold_start=60)
+        assert not await run_checks(Target(endpoint.url), cold_start=60)
     assert capsys.readouterr().out == "FAILED  native: The model is gated.\n"
 
 
 async def test_a_job_that_hangs_is_given_up_and_cancelled(capsys):
     async with scripted(running) as endpoint:
-        assert not await run_checks(Transport(Target(endpoint.url)), cold_start=1)
+        assert not await run_checks(Target(endpoint.url), cold_start=1)
     assert "no answer within 1 s" in capsys.readouterr().out
     assert endpoint.cancelled == ["job-0"]

@@ -4,16 +4,14 @@ from typing import Annotated
 
 import typer
 
-from podllm.cli.output import environment
+from podllm.cli.output import Host, NoAuth, Port, environment
 
 
 def gateway(
     endpoints: Annotated[list[str], typer.Argument(help="Names, ids or URLs.")],
-    host: Annotated[str, typer.Option(help="Any but loopback needs PODLLM_API_KEY.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
-    no_auth: Annotated[
-        bool, typer.Option("--no-auth", help="Listen on an open host with no key.")
-    ] = False,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    no_auth: NoAuth = False,
 ) -> None:
     """Serve one OpenAI and Anthropic address in front of deployed endpoints.
 

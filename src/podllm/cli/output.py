@@ -12,6 +12,9 @@ from podllm.system.logs import hide_secrets, print_redacted, redact_values
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 NameOrId = Annotated[str, typer.Argument(metavar="NAME", help="The endpoint's name or id.")]
+Host = Annotated[str, typer.Option(help="Any but loopback needs PODLLM_API_KEY.")]
+Port = Annotated[int, typer.Option(help="0 takes a free one.")]
+NoAuth = Annotated[bool, typer.Option("--no-auth", help="Listen on an open host with no key.")]
 
 
 def environment() -> dict[str, str]:

@@ -4,13 +4,13 @@ from typing import Annotated
 
 import typer
 
+from podllm.cli.output import Host, NoAuth, Port
+
 
 def serve(
-    host: Annotated[str, typer.Option(help="Any but loopback needs PODLLM_API_KEY.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
-    no_auth: Annotated[
-        bool, typer.Option("--no-auth", help="Listen on an open host with no key.")
-    ] = False,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    no_auth: NoAuth = False,
     wrap: Annotated[
         str | None, typer.Option(help="Your own logic around every job.", metavar="MODULE:FUNCTION")
     ] = None,

@@ -7,7 +7,7 @@ import math
 import re
 import time
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import aiohttp
 
@@ -51,6 +51,12 @@ class Transport:
         self._has_answered = False
         self._answered_at: float | None = None
         self._name = "The local engine" if target.socket_path else target.url
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:

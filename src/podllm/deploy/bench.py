@@ -13,14 +13,13 @@ from podllm.client.packing import encode
 from podllm.client.target import Target
 from podllm.client.transport import Transport
 from podllm.config import Findings
-from podllm.deploy import endpoints, smoke, worker_logs
+from podllm.deploy import endpoints, worker_logs
 from podllm.deploy.describe import dollars
 from podllm.deploy.first_answer import ask_first
 from podllm.deploy.load import Load, run_level
 from podllm.deploy.pools import Catalog, read_catalog
+from podllm.deploy.smoke import CHECK_SECONDS, run_checks
 from podllm.errors import InvalidRequest, PodllmError, ServerError
-
-_CHECK_SECONDS = 60
 
 
 @dataclass
@@ -61,7 +60,7 @@ async def bench(
             "cold_start": None if before is None else not _count(before, "RUNNING", "IDLE"),
             **await _first_answer(subject, wait),
             "startup_s": await _startup_phases(subject.target),
-            "checks_passed": await smoke.run_checks(Transport(subject.target), _CHECK_SECONDS),
+            "checks_passed": await run_checks(subject.target, CHECK_SECONDS),
             "levels": [],
         }
         for concurrency in load.levels:
@@ -115,15 +114,17 @@ async def _first_answer(subject: Subject, wait: float) -> Json:
 
 async def _startup_phases(target: Target) -> Json | None:
     """The seconds of each phase of a worker's start, which only its first native job is told."""
-    transport, body = Transport(target), encode({"input": {"prompt": "Hi", "max_tokens": 1}})
+    body = encode({"input": {"prompt": "Hi", "max_tokens": 1}})
     try:
-        async with asyncio.timeout(_CHECK_SECONDS), Job(transport, body) as job:
+        async with (
+            Transport(target) as http,
+            asyncio.timeout(CHECK_SECONDS),
+            Job(http, body) as job,
+        ):
             phases: Json = (await job.result())[-1]["metrics"]["startup_s"]
             return phases
     except (PodllmError, JobFailed, TimeoutError, LookupError, TypeError):
         return None  # The checks come next, and tell what is wrong with native jobs.
-    finally:
-        await transport.close()
 
 
 async def _measure(subject: Subject, load: Load, concurrency: int) -> Json:

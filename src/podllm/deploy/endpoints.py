@@ -60,6 +60,11 @@ async def list_workers(api: Api, endpoint: Json) -> list[Json]:
     return await api.list(f"{PATH}/{endpoint['id']}/workers", "workers")
 
 
+def placed(workers: list[Json]) -> list[Json]:
+    """The workers that have a GPU."""
+    return [worker for worker in workers if worker["status"] != "THROTTLED"]
+
+
 def describe_workers(workers: list[Json]) -> str:
     """Count the workers by state, as in '1 initializing, 2 throttled'."""
     states = Counter(

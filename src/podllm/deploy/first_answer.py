@@ -40,8 +40,8 @@ class Question:
 
 async def ask_first(target: Target) -> Question | None:
     """Return the first question that is answered, or None if the model takes none of them."""
-    transport, balanced = Transport(target), target.is_load_balancer
-    try:
+    balanced = target.is_load_balancer
+    async with Transport(target) as transport:
         if balanced:
             await _wait_for_a_worker(transport)
         for route, body in _QUESTIONS.items():
@@ -52,9 +52,7 @@ async def ask_first(target: Target) -> Question | None:
                     raise
             else:
                 return Question(route, {"model": answer.get("model"), **body})
-        return None
-    finally:
-        await transport.close()
+    return None
 
 
 async def _wait_for_a_worker(transport: Transport) -> None:
@@ -88,11 +86,9 @@ async def _prove(target: Target) -> Question | None:
     """Get a first answer, and then one by the very call that the printed examples make."""
     question = await ask_first(target)
     if question and not target.is_load_balancer:
-        transport, route = Transport(target), f"/openai{question.route}"
-        try:
+        route = f"/openai{question.route}"
+        async with Transport(target) as transport:
             answer = await transport.call("POST", route, encode(question.body))
-        finally:
-            await transport.close()
         if answer.get("error"):  # RunPod may send one with status 200.
             raise ServerError(f"A job is answered, but not {route}: {read_error(answer).message}")
     return question
@@ -157,7 +153,7 @@ class StartWatch:
     async def _look(self) -> list[Json]:
         """Take in the workers' state now, and return those that are placed."""
         self._on_workers(workers := await endpoints.list_workers(self._api, self._endpoint))
-        return _placed(workers)
+        return endpoints.placed(workers)
 
     def _is_old(self, worker: Json) -> bool:
         """Whether it has earlier settings. RunPod's own flag may lag behind an update."""
@@ -176,8 +172,8 @@ class StartWatch:
         if self._workers is None or state != endpoints.describe_workers(self._workers):
             print(f"{time.monotonic() - self._began:5.0f} s  workers: {state}", flush=True)
         self._workers = workers
-        self._saw_old |= any(map(self._is_old, _placed(workers)))
-        placed = _placed(self._current())
+        self._saw_old |= any(map(self._is_old, endpoints.placed(workers)))
+        placed = endpoints.placed(self._current())
         if placed and all(worker["status"] == "UNHEALTHY" for worker in placed):
             raise _WorkerFailed(placed[0]["id"])
 
@@ -205,15 +201,11 @@ class StartWatch:
     def _explain_silence(self, seconds: float) -> str:
         workers = self._workers or []
         message = f"No answer within {seconds:g} s. Workers: {endpoints.describe_workers(workers)}."
-        if any(map(self._is_old, _placed(workers))):
+        if any(map(self._is_old, endpoints.placed(workers))):
             message += " RunPod has yet to replace those on the old settings."
-        elif workers and all(worker["status"] == "THROTTLED" for worker in workers):
+        elif workers and not endpoints.placed(workers):
             message += " RunPod has no such GPU free; --gpu takes several pools, between commas."
         return _with_log(message, list(next(reversed(self._logs.values()), ())))
-
-
-def _placed(workers: list[Json]) -> list[Json]:
-    return [worker for worker in workers if worker["status"] != "THROTTLED"]
 
 
 def _with_log(message: str, lines: list[str]) -> str:

@@ -14,11 +14,12 @@ from podllm.client.job import Job, JobFailed
 from podllm.client.lookup import resolve
 from podllm.client.packing import encode
 from podllm.client.results import native_chunk, read_answers
+from podllm.client.target import Target
 from podllm.client.transport import Transport
 from podllm.errors import InvalidRequest, PodllmError, ServerError
 from podllm.jobs import sse
 
-_CHECK_SECONDS = 60
+CHECK_SECONDS = 60
 _ASK = {"prompt": "Once upon a time", "temperature": 0, "ignore_eos": True}
 _TOKENS = 8
 
@@ -89,16 +90,14 @@ _LATER_CHECKS: dict[str, _Check] = {
 }
 
 
-async def run_checks(transport: Transport, cold_start: float) -> bool:
-    try:
+async def run_checks(target: Target, cold_start: float) -> bool:
+    async with Transport(target) as transport:
         # Nothing else can pass without the first, and only it should meet a cold start.
         if not await _passes("native", check_native, transport, cold_start):
             return False
         checks = _LATER_CHECKS.items()
-        results = [await _passes(name, check, transport, _CHECK_SECONDS) for name, check in checks]
+        results = [await _passes(name, check, transport, CHECK_SECONDS) for name, check in checks]
         return all(results)
-    finally:
-        await transport.close()
 
 
 async def _passes(name: str, check: _Check, transport: Transport, seconds: float) -> bool:
@@ -151,7 +150,7 @@ def smoke(
     except PodllmError as error:
         raise typer.BadParameter(error.message) from None
     print(f"Checking {target.url}. The first job may wait for a worker to start.", flush=True)
-    if not asyncio.run(run_checks(Transport(target), cold_start)):
+    if not asyncio.run(run_checks(target, cold_start)):
         print("If jobs hang or lose chunks, set JOB_LOOP=sdk on the endpoint and check again.")
         raise typer.Exit(1)
     print("All checks passed.")

@@ -93,12 +93,9 @@ async def _read_spend(api: Api, findings: Findings, **query: str) -> Counter[str
 
 
 async def _count_jobs(target: Target, findings: Findings) -> Json | None:
-    transport = Transport(target)
     try:
-        async with asyncio.timeout(_HEALTH_SECONDS):
+        async with Transport(target) as transport, asyncio.timeout(_HEALTH_SECONDS):
             return (await transport.call("GET", "/health")).get("jobs")
     except (PodllmError, TimeoutError) as error:
         findings.warn(f"Its jobs could not be counted. {error}")
         return None
-    finally:
-        await transport.close()

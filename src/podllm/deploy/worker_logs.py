@@ -65,7 +65,7 @@ async def follow(
         while True:
             workers = await endpoints.list_workers(api, endpoint)
             on_workers(workers)
-            placed = {worker["id"] for worker in workers if worker["status"] != "THROTTLED"}
+            placed = {worker["id"] for worker in endpoints.placed(workers)}
             for worker_id, reader in list(readers.items()):
                 if reader.done() or worker_id not in placed:
                     readers.pop(worker_id).cancel()
