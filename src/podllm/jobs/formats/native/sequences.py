@@ -14,6 +14,8 @@ from podllm.jobs.formats.native.request import NativeRequest
 from podllm.jobs.sampling import Sampling
 from podllm.system.tasks import task_group
 
+Emit = Callable[[Delta], None]
+
 _MOST_COPIES_STREAMED = 64  # Copying each token thousands of times would hold up other jobs.
 _RENDERS_AT_ONCE = 4  # All jobs share one tokenizer thread.
 
@@ -34,22 +36,19 @@ class Sequences:
         self.list_names = _list_names(request)
         """The fields of a choice with an entry per token that the caller asked for."""
 
-    async def run(self, emit: Callable[[Delta], None]) -> None:
-        self._emit = emit
+    async def run(self, emit: Emit) -> None:
+        """Answer every prompt. Storing `emit` would make a cycle that outlives the job."""
         current_job.set(self.scope)
         prompts = self._request.prompts
-        try:
-            if len(prompts) == 1:
-                await self._generate(0, *await self._prepare(prompts[0]))
-                return
-            waiting = enumerate(prompts)
-            async with task_group() as tasks:
-                for _ in range(min(len(prompts), self._engine.model.max_sequences)):
-                    tasks.create_task(self._generate_each(waiting))
-        finally:
-            del self._emit  # The cycle would keep the whole job until a full collection.
+        if len(prompts) == 1:
+            await self._generate(emit, 0, *await self._prepare(prompts[0]))
+            return
+        waiting = enumerate(prompts)
+        async with task_group() as tasks:
+            for _ in range(min(len(prompts), self._engine.model.max_sequences)):
+                tasks.create_task(self._generate_each(emit, waiting))
 
-    async def _generate_each(self, waiting: Iterator[tuple[int, Any]]) -> None:
+    async def _generate_each(self, emit: Emit, waiting: Iterator[tuple[int, Any]]) -> None:
         n = self._request.samples.n
         for position, prompt in waiting:
             try:
@@ -57,10 +56,10 @@ class Sequences:
                     rendered, sampling = await self._prepare(prompt)
             except InvalidRequest as error:
                 for index in range(position * n, (position + 1) * n):
-                    self._emit(Delta(index, finish_reason="error", error=error))
+                    emit(Delta(index, finish_reason="error", error=error))
                 await asyncio.sleep(0)  # A long run of refusals must not hold the loop.
             else:
-                await self._generate(position, rendered, sampling)
+                await self._generate(emit, position, rendered, sampling)
 
     async def _prepare(self, prompt: Any) -> tuple[Rendered, Sampling]:
         """Check and render a prompt. Return it with what to ask of the engine for it."""
@@ -96,7 +95,9 @@ class Sequences:
             self.length_warning = f"{lowered}, the most that fits."
         return min(asked.max_tokens or 1, room)  # A prompt is scored only on the way to a token.
 
-    async def _generate(self, position: int, rendered: Rendered, sampling: Sampling) -> None:
+    async def _generate(
+        self, emit: Emit, position: int, rendered: Rendered, sampling: Sampling
+    ) -> None:
         plan, adapter = self._request.samples, self._request.adapter
         self.input_tokens[position] = len(rendered.token_ids)
         self.total_input_tokens += len(rendered.token_ids)
@@ -104,7 +105,7 @@ class Sequences:
         async with aclosing(deltas):
             if not plan.selects:
                 async for delta in deltas:
-                    self._forward(position, delta)
+                    self._forward(emit, position, delta)
                 return
             samples = [delta async for delta in deltas]
         # What is known of the prompt comes with sample 0, which may not be among the best.
@@ -113,9 +114,10 @@ class Sequences:
         for rank, sample in enumerate(plan.best(samples, lambda s: s.lists.get("logprobs", ()))):
             sample.cached_tokens = first.cached_tokens
             sample.attention_density = first.attention_density
-            self._forward(position, replace(sample, index=rank, lists=sample.lists | of_prompt))
+            ranked = replace(sample, index=rank, lists=sample.lists | of_prompt)
+            self._forward(emit, position, ranked)
 
-    def _forward(self, position: int, delta: Delta) -> None:
+    def _forward(self, emit: Emit, position: int, delta: Delta) -> None:
         plan = self._request.samples
         if delta.error or delta.finish_reason in ("error", "abort"):
             failure = delta.error or ServerError("The engine gave up on this prompt.")
@@ -137,7 +139,7 @@ class Sequences:
                 for name, values in delta.lists.items()
                 if name in self.list_names or (sample == 0 and name.startswith("prompt_"))
             }
-            self._emit(one)
+            emit(one)
 
 
 def _list_names(request: NativeRequest) -> list[str]:
