@@ -13,10 +13,7 @@ JOB = {"prompt": "Hello", "max_tokens": 2}
 
 
 @pytest.fixture
-def failing_with(tmp_path, monkeypatch):
-    # vLLM sets this in any test process that has built its configuration.
-    monkeypatch.delenv("VLLM_WORKER_MULTIPROC_METHOD", raising=False)
-
+def failing_with(tmp_path):
     def variables(*faults):
         (tmp_path / "faults").write_text(" ".join(faults))
         worker = "tests.support.faulty_worker.FaultyWorker"

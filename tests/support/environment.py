@@ -15,4 +15,7 @@ STAY_LOCAL = {
 
 def child_environment(**variables: object) -> dict[str, str]:
     given = {name: str(value) for name, value in variables.items()}
-    return {**os.environ, **STAY_LOCAL, "PYTHONUNBUFFERED": "1", **given}
+    inherited = dict(os.environ)
+    # vLLM sets this in any test process that has built its configuration.
+    inherited.pop("VLLM_WORKER_MULTIPROC_METHOD", None)
+    return {**inherited, **STAY_LOCAL, "PYTHONUNBUFFERED": "1", **given}
