@@ -2,6 +2,7 @@
 
 import pytest
 
+from podllm.vllm_releases import installed_version
 from tests.support.jobs import COUNT, FRANCE, joined, route, run, texts
 from tests.support.models import SMOL
 
@@ -114,6 +115,15 @@ def test_best_of_returns_the_likeliest_of_the_samples(smol_server, reference):
     ranked = sorted(samples, key=lambda ids: -sum(logprobs_of(reference, start + ids)[0]))
     best = joined(run(smol_server, job | {"n": 2, "best_of": 6}))
     assert [choice["token_ids"] for choice in best] == ranked[:2] != samples[:2]
+
+
+@pytest.mark.skipif(installed_version() == "0.32.0", reason="its score counts the prompt too")
+@pytest.mark.parametrize("length_penalty", [0.0, 2.0])
+def test_a_route_finds_the_best_beam_of_a_native_job(smol_server, length_penalty):
+    job = {"messages": FRANCE, "use_beam_search": True, "n": 2, "max_tokens": 10}
+    job["length_penalty"] = length_penalty
+    best = route(smol_server, "/v1/chat/completions", **job)["choices"][0]
+    assert best["message"]["content"] == texts(run(smol_server, job))[0]
 
 
 @pytest.mark.parametrize(

@@ -158,8 +158,8 @@ OTHER_NAMES = {
 }
 SAMPLING_NAMES = frozenset({*CASTS, *OTHER_NAMES, *SPELLINGS, "do_sample", "top_logprobs"})
 
-_BEAM_ONLY = {"length_penalty", "early_stopping"}
-_BEAM_FIELDS = _BEAM_ONLY | {
+BEAM_ONLY = {"length_penalty", "early_stopping"}
+_BEAM_FIELDS = BEAM_ONLY | {
     *("use_beam_search", "n", "best_of", "max_tokens", "ignore_eos", "logprobs"),
     *("detokenize", "skip_special_tokens", "truncate_prompt_tokens", "cache_salt"),
 }
@@ -239,4 +239,4 @@ def _check_together(sampling: Sampling, typed: Mapping[str, str]) -> None:
             del asked["temperature"]
         refuse(asked.keys() - _BEAM_FIELDS, "cannot be applied in a beam search")
     else:
-        refuse(asked.keys() & _BEAM_ONLY, "applies only with use_beam_search")
+        refuse(asked.keys() & BEAM_ONLY, "applies only with use_beam_search")

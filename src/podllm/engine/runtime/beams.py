@@ -1,7 +1,7 @@
 """Beam search, scored as Transformers scores it.
 
-vLLM's own counts the prompt in a beam's length, which all but voids `length_penalty`, and always
-runs on to `max_tokens`.
+vLLM's own always runs on to `max_tokens`. In 0.32 it also counts the prompt in a beam's length,
+which all but voids `length_penalty`.
 """
 
 import asyncio
