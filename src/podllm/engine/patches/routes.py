@@ -81,7 +81,8 @@ def _dumped(make: Callable[[], Any]) -> Any:
     if choices := getattr(answer := make(), "choices", None):
         dump = answer.model_copy(update={"choices": []}).model_dump()
         dump["choices"] = [msgspec.Raw(strict_json.dumps_plain(c.model_dump())) for c in choices]
-        vars(answer)["model_dump"] = lambda: dump
+        usual = answer.model_copy().model_dump  # The answer's own would make a cycle.
+        vars(answer)["model_dump"] = lambda *a, **kw: usual(*a, **kw) if a or kw else dump
     return answer
 
 
