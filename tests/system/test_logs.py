@@ -1,5 +1,8 @@
 import json
 
+import pytest
+
+from podllm.config import with_options
 from tests.support.process import Process
 
 PRINT_EVERY_WAY = """
@@ -55,6 +58,20 @@ def test_secrets_are_hidden_wherever_they_were_given_and_however_they_are_printe
     log = printed(f"<{secrets}>", environ, RUNPOD_AI_API_KEY="zq-process")
     assert log.count(f"<{' '.join(['[hidden]'] * 16)}>") == 7
     assert "zq" not in log
+
+
+@pytest.mark.parametrize(
+    ("encoding", "environ"),
+    [
+        ("utf-8", {"VLLM_CONFIG_FILE": "~/vllm.yaml"}),
+        ("utf-16", {"VLLM_CONFIG_FILE": "FOLDER/vllm.yaml"}),
+        ("utf-8", with_options({}, {"vllm_config_file": "FOLDER/vllm.yaml"})),
+    ],
+)
+def test_a_secret_is_hidden_in_every_file_that_the_configuration_reads(tmp_path, encoding, environ):
+    (tmp_path / "vllm.yaml").write_text("api-key: zq-yaml\n", encoding)
+    environ = {name: value.replace("FOLDER", str(tmp_path)) for name, value in environ.items()}
+    assert printed("<zq-yaml>", environ, HOME=tmp_path).count("<[hidden]>") == 7
 
 
 def test_a_secret_beside_an_unclosed_quote_is_hidden():

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from podllm.system.text import read_text
+
 HIDDEN = "[hidden]"
 JSON_LOGS = "_PODLLM_JSON_LOGS"
 """The variable that tells a child process to log as its parent does."""
@@ -126,8 +128,11 @@ def _find_secrets(environ: Mapping[str, str]) -> set[str]:
     named = [*environ.items(), *_flags(environ.get("VLLM_EXTRA_ARGS", ""))]
     # A chat template is code, whose `key = ...` is no secret.
     texts = [value for name, value in named if not name.lower().endswith("template")]
-    with contextlib.suppress(OSError, ValueError):
-        texts.append(Path(_bare(environ.get("VLLM_CONFIG_FILE", ""))).read_text())
+    passed = [pair for text in texts for pair in _NAMED_VALUE.findall(text)]  # From Python.
+    for name, path in named + passed:
+        if name.upper().replace("-", "_") == "VLLM_CONFIG_FILE":
+            with contextlib.suppress(OSError, ValueError):  # The configuration reports it.
+                texts.append(read_text(Path(os.path.expanduser(_bare(path)))))
     found = []
     for text in texts:
         named += _NAMED_VALUE.findall(text)
