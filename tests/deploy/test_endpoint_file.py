@@ -1,7 +1,10 @@
 """An endpoint is a file: deployed, exported and checked."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -96,6 +99,18 @@ def test_an_exported_file_passes_the_check_and_makes_a_copy(
 def test_an_exported_value_keeps_its_no_break_spaces(deploy, from_file, podllm):
     deploy(DEFAULT_SYSTEM_PROMPT="Note\xa0:\xa0commande\xa0#12")
     assert from_file(podllm("export chat").out, "--check").code == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_output_that_is_redirected_on_windows_loses_nothing(deploy, podllm, encoding):
+    def printed(line):
+        command = [sys.executable, "-m", "podllm", *line.split()]
+        return subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": encoding})
+
+    deploy(DEFAULT_SYSTEM_PROMPT="Réponds ≤ 3 mots")
+    assert "Réponds".encode(encoding) in printed("status chat")
+    Path("chat.yaml").write_bytes(printed("export chat"))
+    assert podllm("deploy chat.yaml --check").code == 0
 
 
 def test_an_exported_file_holds_no_secret(deploy, from_file, podllm, runpod):

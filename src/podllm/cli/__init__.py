@@ -1,5 +1,6 @@
 """The `podllm` command. Each subcommand imports what it needs only when it runs."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -57,6 +58,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows redirects it in a narrow code page.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="podllm")
     except PodllmError as error:

@@ -1,6 +1,7 @@
 """`podllm export`."""
 
 import asyncio
+import sys
 from typing import Any
 
 from podllm.cli.output import NameOrId, environment, print_warnings
@@ -19,6 +20,6 @@ def export(name: NameOrId) -> None:
             return await endpoints.get(api, name)
 
     endpoint = asyncio.run(find())
-    print(endpoint_file.write(endpoint), end="")
+    print(endpoint_file.write(endpoint, sys.stdout.encoding), end="")
     if endpoint.get("args") and not stock_image.package_in(endpoint["args"]):
         print_warnings(["The endpoint has a start command of its own, which this file removes."])

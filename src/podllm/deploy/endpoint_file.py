@@ -124,5 +124,7 @@ def values_of(endpoint: Json) -> Json:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def write(endpoint: Json) -> str:
-    return yaml.safe_dump(values_of(endpoint), sort_keys=False, allow_unicode=True, width=100)
+def write(endpoint: Json, encoding: str | None) -> str:
+    """The file's text. Unless it will be saved as UTF-8, all but ASCII is escaped."""
+    is_utf8 = encoding in (None, "utf-8")
+    return yaml.safe_dump(values_of(endpoint), sort_keys=False, allow_unicode=is_utf8, width=100)
