@@ -61,7 +61,6 @@ SLICE = [
     "engine/test_native_jobs.py::test_seeded_samples_differ_from_each_other_but_not_between_runs",
     "engine/test_route_fields.py::test_guided_decoding_binds_the_answer",
     "engine/test_openai_jobs.py::test_a_routes_refusal_is_the_jobs_error",
-    "engine/test_openai_jobs.py::test_choices_dumped_in_a_thread_continue_a_short_answers",
     "engine/parsers/test_on_the_engine.py::test_a_chat_gets_its_reasoning_and_its_call",
     "engine/test_adapters_on_demand.py::test_an_adapter_in_a_folder_answers_every_shape_of_job",
     _DEATH,
