@@ -1,9 +1,12 @@
 import bz2
 import datetime
 import gzip
+import io
 import json
 import lzma
+import re
 import sys
+import zipfile
 
 import openpyxl
 import pyarrow
@@ -143,3 +146,37 @@ def test_a_workbook_is_read_as_a_table_and_its_sheets_are_not_joined(tmp_path, m
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     with pytest.raises(InvalidRequest, match=r"install podllm.datasets"):
         prompts(path)
+
+
+def workbook_with_a_formula(path, cell, is_marked):
+    """Write a table whose last cell, B2, is this XML."""
+    book = openpyxl.Workbook()
+    book.calculation.fullCalcOnLoad = is_marked
+    for row in (["prompt", "count"], ["a", "=1-1"]):
+        book.active.append(row)
+    book.save(saved := io.BytesIO())
+    with zipfile.ZipFile(saved) as source, zipfile.ZipFile(path, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, re.sub('<c r="B2".*?</c>', cell, source.read(name).decode()))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("cell", "is_marked", "value"),
+    [
+        ('<c r="B2"><f>1-1</f><v>0</v></c>', False, "0"),
+        ('<c r="B2"><f>1+1</f><v>2</v></c>', True, "2"),
+        ('<c r="B2" t="str"><f>""</f><v></v></c>', False, ""),
+        ('<c r="B2"><v>0</v></c>', True, "0"),
+    ],
+)
+def test_a_formula_is_read_as_its_saved_result(tmp_path, cell, is_marked, value):
+    (row,) = DataSet(workbook_with_a_formula(tmp_path / "rows.xlsx", cell, is_marked)).rows()
+    assert row.metadata == {"count": value}
+
+
+@pytest.mark.parametrize(("result", "is_marked"), [("", False), ("<v/>", True), ("<v>0</v>", True)])
+def test_a_formula_that_was_never_calculated_is_refused(tmp_path, result, is_marked):
+    cell = f'<c r="B2"><f>1+1</f>{result}</c>'
+    with pytest.raises(InvalidRequest, match=r"rows.xlsx, cell B2: the formula has no saved"):
+        prompts(workbook_with_a_formula(tmp_path / "rows.xlsx", cell, is_marked))
