@@ -158,8 +158,8 @@ OTHER_NAMES = {
 }
 SAMPLING_NAMES = frozenset({*CASTS, *OTHER_NAMES, *SPELLINGS, "do_sample", "top_logprobs"})
 
-BEAM_ONLY = {"length_penalty", "early_stopping"}
-_BEAM_FIELDS = BEAM_ONLY | {
+_BEAM_ONLY = {"length_penalty", "early_stopping"}
+_BEAM_FIELDS = _BEAM_ONLY | {
     *("use_beam_search", "n", "best_of", "max_tokens", "ignore_eos", "logprobs"),
     *("detokenize", "skip_special_tokens", "truncate_prompt_tokens", "cache_salt"),
 }
@@ -167,6 +167,18 @@ _BEAM_FIELDS = BEAM_ONLY | {
 
 def read_sampling(*sources: Mapping[str, Any]) -> Sampling:
     """Read parameters, under any of their names, from the places where a job gave them."""
+    sampling, typed = _cast_all(sources)
+    _check_together(sampling, typed)
+    return sampling
+
+
+def is_neutral(name: str, value: Any) -> bool:
+    """Whether a parameter with this value is the same as leaving it out."""
+    return not _cast_all([{name: value}])[0].asked()
+
+
+def _cast_all(sources: Iterable[Mapping[str, Any]]) -> tuple[Sampling, Mapping[str, str]]:
+    """Return the parameters, and the name under which each was given."""
     given = Fields()
     for source in sources:
         for name, value in source.items():
@@ -175,9 +187,7 @@ def read_sampling(*sources: Mapping[str, Any]) -> Sampling:
             if value is not None:
                 given.add(name, _cast(name, value), name)
     fields = _resolve_names(given.values)
-    sampling = casts.read_model(Sampling, fields.values, fields.typed)
-    _check_together(sampling, fields.typed)
-    return sampling
+    return casts.read_model(Sampling, fields.values, fields.typed), fields.typed
 
 
 def _cast(name: str, value: Any) -> Any:
@@ -239,4 +249,4 @@ def _check_together(sampling: Sampling, typed: Mapping[str, str]) -> None:
             del asked["temperature"]
         refuse(asked.keys() - _BEAM_FIELDS, "cannot be applied in a beam search")
     else:
-        refuse(asked.keys() & BEAM_ONLY, "applies only with use_beam_search")
+        refuse(asked.keys() & _BEAM_ONLY, "applies only with use_beam_search")

@@ -8,7 +8,7 @@ from podllm.fields.casts import FLAG, whole
 from podllm.fields.names import Fields
 from podllm.jobs import routes
 from podllm.jobs.engine_protocol import ModelInfo
-from podllm.jobs.sampling import BEAM_ONLY, CASTS, OTHER_NAMES, SAMPLING_NAMES, read_sampling
+from podllm.jobs.sampling import CASTS, OTHER_NAMES, SAMPLING_NAMES, is_neutral, read_sampling
 from podllm.jobs.structured import OLD_SPELLINGS, read_constraint
 
 LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -94,13 +94,8 @@ def _rename(body: dict[str, Any], route: str, accepted: frozenset[str]) -> None:
             both = Fields()
             both.add(name, body.setdefault(name, value), name)
             both.add(name, value, typed)
-        elif not _is_neutral(typed, value):
+        elif not is_neutral(typed, value):
             raise InvalidRequest(f"{typed} is not offered by {route}. Leave it out.", typed)
-
-
-def _is_neutral(name: str, value: Any) -> bool:
-    beams = {"use_beam_search": True} if name in BEAM_ONLY else {}
-    return read_sampling({name: value} | beams).asked() == beams
 
 
 def _lower_length(body: dict[str, Any], name: str, context: int) -> None:
