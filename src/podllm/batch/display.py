@@ -25,9 +25,8 @@ def show(text: str, stream: TextIO | None) -> bool:
     """Write, and return whether that worked. A full or closed log does not stop a batch."""
     if stream is None:
         return False
-    encoding = stream.encoding or "utf-8"
     try:
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.write(text)
         stream.flush()
     except OSError:
         # Or Python would try again as it exits, and change the exit code.

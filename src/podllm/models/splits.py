@@ -37,11 +37,12 @@ def why_not_split(
         return (
             f"does not divide this model's {heads} attention heads and {kv_heads} key-value heads"
         )
+    quantization = stored_quantization(config)
     for module, width in _row_parallel_layers(heads, config):
         is_expert = ".experts." in module
         group = 0
         with suppress(AttributeError, TypeError, ValueError, re.error):  # A form that is not known.
-            group = _group_size(stored_quantization(config), module, is_expert)
+            group = _group_size(quantization, module, is_expert)
         # Under expert parallelism each expert stays whole, on one GPU.
         if not group or width % group or (is_expert and expert_parallel):
             continue

@@ -128,15 +128,13 @@ def _find_secrets(environ: Mapping[str, str]) -> set[str]:
     named = [*environ.items(), *_flags(environ.get("VLLM_EXTRA_ARGS", ""))]
     # A chat template is code, whose `key = ...` is no secret.
     texts = [value for name, value in named if not name.lower().endswith("template")]
-    passed = [pair for text in texts for pair in _NAMED_VALUE.findall(text)]  # From Python.
-    for name, path in named + passed:
+    named += [pair for text in texts for pair in _NAMED_VALUE.findall(text)]
+    for name, path in list(named):
         if name.upper().replace("-", "_") == "VLLM_CONFIG_FILE":
             with contextlib.suppress(OSError, ValueError):  # The configuration reports it.
                 texts.append(read_text(Path(os.path.expanduser(_bare(path)))))
-    found = []
-    for text in texts:
-        named += _NAMED_VALUE.findall(text)
-        found += _URL_PASSWORD.findall(text)
+                named += _NAMED_VALUE.findall(texts[-1])
+    found = [password for text in texts for password in _URL_PASSWORD.findall(text)]
     found += [_bare(value) for name, value in named if _is_secret(name, _bare(value))]
     found += [value.removeprefix("Bearer ") for value in found]
     return {text for text in found if len(text) >= _SHORTEST and text.lower() not in _NOT_SECRETS}
