@@ -65,6 +65,20 @@ def test_a_fit_host_is_checked_once_outside_the_worker(queue, tmp_path, job_loop
         assert not left_by_the_check(pids)
 
 
+def test_a_mistyped_limit_of_the_checks_is_not_blamed_on_the_host(queue):
+    job = queue.submit({"prompt": "Hello"})
+    # The SDK reads its limits as it imports its checks, which stay off since they use the network.
+    handler = (
+        "import importlib, podllm, runpod; from tests.support import fake_podllm\n"
+        "name = 'runpod.serverless.modules.rp_system_fitness'\n"
+        "runpod.serverless.register_fitness_check(lambda: importlib.import_module(name))\n"
+        "fake_podllm.install(); podllm.run()"
+    )
+    with Process("-c", handler, RUNPOD_MIN_DISK_PERCENT="5%", **queue.environment):
+        message = job.wait().error["message"]
+    assert message == "RUNPOD_MIN_DISK_PERCENT must be a number, got '5%'."
+
+
 def test_a_failed_start_is_told_to_callers_without_its_secrets(queue):
     secrets = {"HF_TOKEN": "zq-hub-token", "VLLM_EXTRA_ARGS": "--hf-token zq-flag-token"}
     cause = "The hub refused zq-hub-token and zq-flag-token."

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from podllm.config import baked, layers
-from podllm.config.aliases import main_name, variables
+from podllm.config.aliases import FITNESS_LIMITS, main_name, variables
 from podllm.config.findings import Findings
 from podllm.config.near_misses import refuse_near_misses
 from podllm.config.raw import RawSetting
-from podllm.config.settings import RUNPOD_VOLUME, Settings, read_setting
+from podllm.config.settings import RUNPOD_VOLUME, Settings, read_number, read_setting
 from podllm.config.translate import translate
 from podllm.fields.values import as_text, clean, json_or_text, means_unset, read_object
 
@@ -52,6 +52,10 @@ class Config:
             self.text("baked_model_path"), self.text("model"), findings
         )
         self.settings = self._read_settings()
+        self._fitness_limits = {
+            name.upper(): self.read(name, partial(read_number, kind))
+            for name, kind in FITNESS_LIMITS.items()
+        }
 
     def get(self, name: str) -> RawSetting | None:
         return combine(given for given in self.entries if given.name == name and not given.unset)
@@ -85,6 +89,11 @@ class Config:
             os.environ[name] = clean(os.environ[name])
             if means_unset(os.environ[name]):
                 del os.environ[name]
+        for name, limit in self._fitness_limits.items():
+            if limit is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = str(limit)
 
     def _read_settings(self) -> Settings:
         values = {"model_base_path": RUNPOD_VOLUME} if Path(RUNPOD_VOLUME).is_dir() else {}

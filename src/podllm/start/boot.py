@@ -101,6 +101,7 @@ def take_jobs(start: Startup, queue: RunPodQueue) -> None:
             MOST_JOBS,
         )
     with suppress(Stopped), _stop_signals(), ExitStack() as cleanup:
+        start.config.export()  # The checks have variables of their own.
         checks = FitnessChecks()
         cleanup.callback(checks.close)
         try:
