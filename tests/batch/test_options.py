@@ -226,6 +226,16 @@ def test_a_file_of_an_option_must_be_unicode_whatever_the_input_is(tmp_path, fla
         options(f"{flag}{tmp_path}/text --encoding cp1251")
 
 
+def test_a_file_s_name_may_begin_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("~template.txt").write_text("Say {word}")
+    Path("~wrap.py").write_text("async def wrap(job, call_next): yield")
+    flags = "--output ~out.jsonl --template @~template.txt --wrap ~wrap.py:wrap"
+    given = read_options(["~in.txt", *flags.split()], {}, {})
+    assert (given.inputs, given.output) == (["~in.txt"], Path("~out.jsonl"))
+    assert given.wrap.path == str(tmp_path / "~wrap.py")
+
+
 def test_a_json_data_set_is_read_in_the_named_encoding(tmp_path):
     (path := tmp_path / "rows.json").write_bytes('{"prompt": "é"}'.encode("cp1252"))
     flags = ["--output", "out.json", "--encoding", "cp1252"]

@@ -1,4 +1,6 @@
 import json
+import os
+from unittest import mock
 
 import pytest
 
@@ -124,6 +126,30 @@ def test_a_broken_file_is_refused(config_file, text, cause):
     (error,) = read(VLLM_CONFIG_FILE=config_file(text))[1].errors
     assert "VLLM_CONFIG_FILE" in error
     assert cause in error
+
+
+def test_a_tilde_before_no_user_s_name_is_part_of_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~no-such-user").mkdir()
+    (tmp_path / "~no-such-user/vllm.yaml").write_text("seed: 1")
+    (tmp_path / "~no-such-user/settings.json").write_text('{"model": "org/baked"}')
+    options, findings = read(
+        VLLM_CONFIG_FILE="~no-such-user/vllm.yaml", BAKED_MODEL_PATH="~no-such-user"
+    )
+    assert (options.text("seed"), options.text("model"), findings) == ("1", "org/baked", Findings())
+
+
+def test_the_limits_of_runpod_s_checks_reach_its_sdk_as_plain_numbers():
+    typed = {
+        "RUNPOD_MIN_MEMORY_GB": '"2"',
+        "RUNPOD_MIN_DISK_PERCENT": "",
+        "RUNPOD_GPU_TEST_TIMEOUT": "1.5",
+    }
+    with mock.patch.dict(os.environ, typed):
+        options, findings = read(**typed)
+        options.export()
+        assert [os.environ.get(name) for name in typed] == ["2.0", None, None]
+    assert findings.errors == ["RUNPOD_GPU_TEST_TIMEOUT must be a whole number, got '1.5'."]
 
 
 def test_a_missing_file_and_an_open_quote_are_both_reported():

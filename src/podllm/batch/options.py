@@ -23,6 +23,7 @@ from podllm.config.aliases import BATCH_IGNORED
 from podllm.errors import InvalidRequest
 from podllm.fields.casts import FLAG, OBJECT, TEXT, Cast, whole
 from podllm.fields.names import one_edit_away
+from podllm.fields.values import read_path
 from podllm.jobs.sampling import SAMPLING_NAMES, read_sampling
 from podllm.jobs.wrap.loading import RUNS_IN_WORKER, WrapFile
 from podllm.system.text import read_text
@@ -161,7 +162,7 @@ def _build_options(sourced: dict[str, tuple[Any, str]], environ: Mapping[str, st
         raise InvalidRequest(f"No {name} is named. Use {_USAGE} with input and output in it.")
     inputs = inputs if isinstance(inputs, list) else [inputs]
     own["inputs"] = [os.path.expanduser(TEXT.read("input", one)) for one in inputs]
-    own["output"] = Path(own["output"]).expanduser() if "output" in own else None
+    own["output"] = read_path(own["output"]) if "output" in own else None
     if "wrap" in own:
         own["wrap"] = WrapFile.find(own["wrap"])
     template, system = (_text_or_file(name, own.pop(name, None)) for name in ("template", "system"))
@@ -246,7 +247,7 @@ def _read_schema(value: Any) -> Schema:
 
 def _read_file(name: str, path: str) -> str:
     try:
-        return read_text(Path(path).expanduser())
+        return read_text(read_path(path))
     except OSError as error:
         raise InvalidRequest(f"The {name} cannot be read from {path}: {error.strerror}.") from None
 

@@ -1,12 +1,12 @@
 """`podllm download`."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from podllm.cli.output import environment, print_warnings
+from podllm.fields.values import read_path
 
 
 def download(
@@ -32,7 +32,7 @@ def download(
     config = Config(environment())
     settings, findings = config.settings, config.findings
     config.export()
-    image = Path(settings.baked_model_path).expanduser()
+    image = read_path(settings.baked_model_path)
     caches = replace(CacheDirs.of(settings, config.text("download_dir")), verify=verify)
     if bake:
         caches = replace(caches, searched=[image], targets=[image])

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 from podllm.client import routes
@@ -14,6 +13,7 @@ from podllm.config.aliases import GENERATOR_NAMES
 from podllm.errors import InvalidRequest, StartupError
 from podllm.fields.casts import TEXT, number, show
 from podllm.fields.names import Fields, unknown_name
+from podllm.fields.values import read_path
 from podllm.jobs.formats.native.input import NativeInput
 from podllm.jobs.prompts import with_system
 from podllm.jobs.sampling import SAMPLING_NAMES, Sampling
@@ -126,7 +126,7 @@ class RouteRequest:
             if not isinstance(item, str | os.PathLike | bytes):
                 message = f"audio[{position}] must be a path or a file's bytes, got {show(item)}."
                 raise InvalidRequest(message, "audio")
-        items = [item if isinstance(item, bytes) else Path(item).expanduser() for item in items]
+        items = [item if isinstance(item, bytes) else read_path(item) for item in items]
         return cls(routes.TRANSCRIBE, items, options, _take_timeout(options), single)
 
 

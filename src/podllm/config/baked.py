@@ -7,6 +7,7 @@ from pathlib import Path
 from podllm.config.aliases import variables
 from podllm.config.findings import Findings
 from podllm.config.raw import Origin, RawSetting
+from podllm.fields.values import read_path
 
 DEFAULT_PATH = "/opt/podllm/baked"
 """Outside /runpod-volume, where a mounted volume would hide it."""
@@ -27,7 +28,7 @@ def record(folder: Path, entries: Iterable[RawSetting]) -> None:
 
 def defaults(folder: str | None, model: str | None, findings: Findings) -> list[RawSetting]:
     """The baked settings, unless another model is asked for: they would not fit it."""
-    path = Path(folder or DEFAULT_PATH, _RECORD).expanduser()
+    path = read_path(folder or DEFAULT_PATH) / _RECORD
     try:
         texts = json.loads(path.read_bytes())
         baked_model = texts["model"]

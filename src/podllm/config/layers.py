@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import yaml
 
@@ -13,7 +12,7 @@ from podllm.config.aliases import main_name
 from podllm.config.findings import Findings
 from podllm.config.raw import Origin, RawSetting
 from podllm.fields.flags import split_flags
-from podllm.fields.values import clean, means_unset
+from podllm.fields.values import clean, means_unset, read_path
 from podllm.fields.yaml_files import mistake, open_yaml, text_of
 from podllm.system.text import UnreadableFile
 
@@ -42,7 +41,7 @@ def from_config_file(name: str, findings: Findings) -> list[RawSetting]:
     if means_unset(name := clean(name)):
         return []
     try:
-        with open_yaml(Path(name).expanduser()) as root:
+        with open_yaml(read_path(name)) as root:
             if root and not isinstance(root, yaml.MappingNode):
                 raise mistake(root, "it must hold lines such as 'max-num-seqs: 8'.")
             texts = [(key.value, text_of(node).strip()) for key, node in root.value] if root else []

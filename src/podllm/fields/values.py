@@ -1,8 +1,10 @@
 """Parses values as people type them. Each reader's `ValueError` says what is wanted."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 _QUOTES = {('"', '"'), ("'", "'"), ("\u201c", "\u201d"), ("\u2018", "\u2019")}
@@ -33,6 +35,11 @@ def as_text(value: object) -> str:
     if isinstance(value, dict | list | tuple | bool):
         return json.dumps(value, default=str)
     return "" if value is None else str(value)
+
+
+def read_path(text: str | Path) -> Path:
+    """Expand `~` as a shell does. `Path.expanduser` would raise for a file named `~rows.csv`."""
+    return Path(os.path.expanduser(text))
 
 
 def read_boolean(text: str) -> bool:

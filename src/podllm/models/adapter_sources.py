@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from podllm.config.settings import Settings
+from podllm.fields.values import read_path
 from podllm.models.files import ADAPTER_WEIGHTS
 
 CONFIG = "adapter_config.json"
@@ -24,7 +25,7 @@ class AdapterSources:
         sources = settings.lora_sources or ()
         folders = [source for source in sources if source.startswith(("/", ".", "~"))]
         return cls(
-            [Path(os.path.expanduser(folder)).absolute() for folder in folders],
+            [read_path(folder).absolute() for folder in folders],
             [source for source in sources if source not in folders],
         )
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 from podllm.config.findings import Findings
 from podllm.config.settings import RUNPOD_VOLUME, Settings
 from podllm.errors import StartupError
-from podllm.fields.values import is_on
+from podllm.fields.values import is_on, read_path
 from podllm.models import cache, checksums, files, storage
 from podllm.models.refs import ModelRef, Role
 from podllm.models.shape import CannotSize
@@ -126,8 +126,8 @@ def keep_found(
 def locate_metadata(ref: ModelRef, caches: CacheDirs) -> ResolvedModel:
     """Find only its `config` and the sizes of its `weights`, and leave nothing on the disk."""
     ref = replace(ref, needs_tokenizer=False)
-    if os.path.isdir(folder := os.path.expanduser(ref.name)):
-        found = _in_folder(ref, Path(folder))
+    if os.path.isdir(folder := read_path(ref.name)):
+        found = _in_folder(ref, folder)
     elif _CANNOT_BE_SIZED.fullmatch(ref.name):
         raise CannotSize(f"{ref} is neither a folder here nor a hub id, so it cannot be sized.")
     else:
@@ -140,7 +140,7 @@ def locate_metadata(ref: ModelRef, caches: CacheDirs) -> ResolvedModel:
 
 
 def _locate(ref: ModelRef, caches: CacheDirs) -> ResolvedModel:
-    path = Path(os.path.expanduser(ref.name))
+    path = read_path(ref.name)
     if os.path.isdir(path):
         return _in_folder(ref, path.absolute(), files.is_whole)
     if ref.name.startswith(("/", ".", "~")) and not os.path.exists(path):
@@ -295,4 +295,4 @@ def _on_hub(
 
 
 def _paths(*names: str | None) -> list[Path]:
-    return [Path(name).expanduser() for name in names if name]
+    return [read_path(name) for name in names if name]

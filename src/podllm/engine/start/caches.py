@@ -18,6 +18,7 @@ from pathlib import Path
 
 from podllm.config import Settings
 from podllm.engine.start.cache_archives import CacheArchives
+from podllm.fields.values import read_path
 from podllm.system.logs import configure_logging
 from podllm.system.processes import Forked, KeptRunning, read_payload
 
@@ -86,9 +87,9 @@ def _folders(settings: Settings) -> tuple[Path, Path] | None:
     if not (settings.model_base_path and settings.model_name):
         return None
     # The caches hold absolute paths, so the local folder is the same on every worker.
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    home = read_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     name = f"{_plain(Path(settings.model_name).name)}-{_digest(settings.model_name)}"
-    return home / "podllm" / name, Path(settings.model_base_path).expanduser() / "podllm-cache"
+    return home / "podllm" / name, read_path(settings.model_base_path) / "podllm-cache"
 
 
 def _archives(local: Path, volume: Path) -> CacheArchives:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from podllm.errors import PodllmError, StartupError
+from podllm.fields.values import read_path
 from podllm.jobs.wrap import Wrap
 
 RUNS_IN_WORKER = "It runs in the worker: pass it to podllm.run in that endpoint's handler.py."
@@ -41,7 +42,7 @@ class WrapFile:
         if not (module and all(map(str.isidentifier, function.split(".")))):
             raise StartupError(f"{_FORMS}, got {name!r}.", "wrap")
         if module.endswith(".py"):
-            path = Path(module).expanduser().absolute()
+            path = read_path(module).absolute()
             module, folder = path.stem, str(path.parent)
         elif (spec := _find_module(module)) and spec.origin and spec.origin.endswith(".py"):
             path, folder = Path(spec.origin), os.getcwd()

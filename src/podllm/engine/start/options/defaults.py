@@ -10,6 +10,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from podllm.config import Settings
 from podllm.engine.options import EngineOptions
+from podllm.fields.values import read_path
 from podllm.models.files import verifier_of
 from podllm.models.locate import ResolvedModel
 from podllm.models.refs import Role
@@ -130,5 +131,5 @@ def _can_prefetch(args: Namespace) -> bool:
 def _gains_from_prefetch(model: ResolvedModel, settings: Settings) -> bool:
     """Whether the weights fit in memory and are on a volume, where a memory map is slow."""
     base = settings.model_base_path
-    on_volume = bool(base and Path(model.path).is_relative_to(Path(base).expanduser().absolute()))
+    on_volume = bool(base and Path(model.path).is_relative_to(read_path(base).absolute()))
     return on_volume and fits_in_page_cache(model.weights_bytes)

@@ -13,6 +13,7 @@ from vllm import platforms
 from podllm.config.settings import ALWAYS_ON, Settings
 from podllm.engine.options import EngineOptions
 from podllm.engine.start.device import Device, read_device
+from podllm.fields.values import read_path
 from podllm.models.files import is_mistral_format
 from podllm.models.locate import ResolvedModel
 
@@ -86,7 +87,7 @@ def _why_compiling_pays(settings: Settings, environ: Mapping[str, str]) -> str |
     if environ.get(ALWAYS_ON):
         return "the endpoint has workers that are always on"
     # A baked model's folder, or the one that holds RunPod's model cache, goes with the container.
-    base = Path(settings.model_base_path or "/").expanduser().resolve()
+    base = read_path(settings.model_base_path or "/").resolve()
     folders = (base, *base.parents)[:-1]
     if any(os.path.ismount(folder) and os.access(folder, os.W_OK) for folder in folders):
         return f"{base} keeps the result"
