@@ -189,9 +189,9 @@ BATCH_IGNORED = {
 """LMFlow's options that a batch does not apply. One that could matter has a warning's text."""
 
 FITNESS_LIMITS = {
-    **dict.fromkeys(("runpod_min_memory_gb", "runpod_min_disk_percent"), float),
-    **dict.fromkeys(("runpod_network_check_timeout", "runpod_gpu_benchmark_timeout"), int),
-    **dict.fromkeys(("runpod_gpu_test_timeout", "runpod_gpu_max_error_messages"), int),
+    **dict.fromkeys(("runpod_min_memory_gb", "runpod_min_disk_percent"), "float"),
+    **dict.fromkeys(("runpod_network_check_timeout", "runpod_gpu_benchmark_timeout"), "int"),
+    **dict.fromkeys(("runpod_gpu_test_timeout", "runpod_gpu_max_error_messages"), "int"),
 }
 """The numbers that RunPod's SDK reads for its checks. A mistyped one would fail every host."""
 

@@ -15,9 +15,10 @@ from typing import TypeVar
 from podllm.config import baked, layers
 from podllm.config.aliases import FITNESS_LIMITS, main_name, variables
 from podllm.config.findings import Findings
+from podllm.config.known import read_number
 from podllm.config.near_misses import refuse_near_misses
 from podllm.config.raw import RawSetting
-from podllm.config.settings import RUNPOD_VOLUME, Settings, read_number, read_setting
+from podllm.config.settings import RUNPOD_VOLUME, Settings, read_setting
 from podllm.config.translate import translate
 from podllm.fields.values import as_text, clean, json_or_text, means_unset, read_object
 
@@ -53,7 +54,7 @@ class Config:
         )
         self.settings = self._read_settings()
         self._fitness_limits = {
-            name.upper(): self.read(name, partial(read_number, kind))
+            name.upper(): self.read(name, partial(read_number, rule={"type": kind}))
             for name, kind in FITNESS_LIMITS.items()
         }
 

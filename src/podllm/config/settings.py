@@ -136,13 +136,6 @@ def read_setting(name: str, text: str) -> Any:
         raise ValueError(f"{wanted}, or auto" if automatic else wanted) from None
 
 
-def read_number(kind: Callable[[str], float], text: str) -> float:
-    try:
-        return kind(text)
-    except ValueError:
-        raise ValueError(describe_number(kind, [])) from None
-
-
 def describe_number(kind: object, constraints: list[Any]) -> str:
     """Put a pydantic field's constraints into words, such as 'a number above 0'."""
     words = {"gt": "above", "ge": "no less than", "lt": "below", "le": "no more than"}
